@@ -44,6 +44,8 @@ def is_noticed(file, text, replacement, test):
             shutil.copytree(ROOT / folder, Path(copy, folder))
         shutil.copy(ROOT / "pyproject.toml", copy)
         source = Path(copy, "gan_common", file)
+        if not source.exists() or source.read_text().count(text) != 1:
+            return False, f"{file} no longer holds this text exactly once, so update BREAKAGES: {text!r}"
         source.write_text(source.read_text().replace(text, replacement))
         environment = {**os.environ, "PYTHONPATH": copy, "ONLY_CASE": test.partition("-")[2].removesuffix("]")}
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", "--show-capture=no", f"tests/{test}"]

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 from equivalence import plain
 from equivalence.worker import CASES, script_and_flags
 from gan_common.run import parse_settings
-from remove_each_rule import BREAKAGES
-from support import ROOT, difference, exported, last_checkpoint, launch, metrics
+from support import difference, exported, last_checkpoint, launch, metrics
 
 TOLERANCE = 1e-9
 ACCUMULATIONS = {1: (1, 4), 2: (1, 2), 3: (1, 2)}
@@ -73,9 +72,3 @@ def test_layout_equals_the_plain_loop(layout, case, run_of, pictures, float64, r
 def test_exports_agree_with_their_measured_statistics(layout, run_of):
     for case in CASES:
         assert difference(exported(run_of(layout, case)), exported(run_of("1x1", case))) < TOLERANCE, case
-
-
-@pytest.mark.parametrize("breakage", BREAKAGES, ids=lambda breakage: breakage[0])
-def test_the_breakages_of_make_rules_still_fit_the_code(breakage):
-    _, file, text, *_ = breakage
-    assert (ROOT / "gan_common" / file).read_text().count(text) == 1

@@ -40,7 +40,8 @@ def flags(pictures):
     return f"{TINY} {QUIET} --data {pictures} --d-spectral-norm --lr-schedule cosine"
 
 
-def edited(text, replacement, script=DCGAN):
+def edited(text, replacement, script=ROOT / "tests" / "released" / "scripts" / "train_dcgan.py"):
+    """A copy of the released script, whose text never changes, with one edit."""
     source = script.read_text()
     assert source.count(text) == 1
     Path("mine.py").write_text(source.replace(text, replacement))

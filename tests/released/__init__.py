@@ -1,0 +1,15 @@
+"""What release 0.1.0 (commit 1a5e1a8) offered and wrote. `record.py` made these files; never edit them."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+_GAN = "--width 2 --latent-dim 4 --batch-size 8 --norm-group 2 --eval-samples 16 --eval-every 2 --sample-every 2"
+_COMMON = "--log-every 1 --wandb disabled"
+FLAGS = {
+    "train_dcgan": f"{_COMMON} {_GAN} --d-spectral-norm --r1-gamma 1 --flip --augment color --warmup-steps 3",
+    "train_cgan": f"{_COMMON} {_GAN} --mismatch-weight 0.3 --feature-matching-weight 1",
+    "train_domain_adaptation": f"{_COMMON} --width 2 --image-size 12 --batch-size 8 --method dann --lr 0.3 "
+    "--d-lr 0.01 --lr-schedule constant --eval-every 2",
+}
+"""Each run in `runs/` has done 2 steps with these flags. `continued/` has what the release made of 2 more."""

@@ -1,0 +1,136 @@
+"""Programs that were written against the release keep working, and what it wrote opens and continues."""
+
+import json
+import pkgutil
+import runpy
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+
+import predict
+from gan_common import UserError
+from gan_common.run import load_export
+from gan_common.trained import SampleSettings, ScoreSettings, TrainedModel, compare_runs, score, write_samples
+from released import FLAGS, FOLDER
+from released.record import commands, parameters
+from support import ROOT, assert_identical, config, difference, exported, metrics, train, training_rows
+
+SCRIPTS = {"released": FOLDER / "scripts", "today's": ROOT / "scripts"}
+GANS = ["train_dcgan", "train_cgan"]
+# Only the package makes these, from arguments that a user could not get at.
+MADE_BY_THE_PACKAGE = ["gan_common.training:Step", "gan_common.training:Batch", "gan_common.data:ImageSet"]
+
+
+def script(origin, name):
+    return SimpleNamespace(**runpy.run_path(str(SCRIPTS[origin] / f"{name}.py")))
+
+
+def released_run(name):
+    return shutil.copytree(FOLDER / "runs" / name, "run")
+
+
+def assert_as_the_release_continued(name):
+    before, now, expected = (
+        {key: each for key, each in weights.items() if each.is_floating_point()}  # counters would set the scale
+        for weights in (
+            exported(FOLDER / "runs" / name),
+            exported("run"),
+            load_file(FOLDER / "continued" / name / "model.safetensors"),
+        )
+    )
+    assert difference(before, expected) > 1e-2  # two steps show
+    assert difference(now, expected) < 1e-4  # float32 rounds differently between machines and releases
+    for row, then in zip(training_rows("run"), training_rows(FOLDER / "continued" / name), strict=True):
+        for key, value in then.items():
+            assert row[key] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-3, abs=1e-5)), key
+
+
+def test_every_public_name_is_where_it_was_and_takes_what_it_took():
+    for path, then in json.loads((FOLDER / "interface.json").read_text()).items():
+        module, name = path.split(":")
+        assert name.partition(".")[0] in pkgutil.resolve_name(module).__all__, path
+        value = pkgutil.resolve_name(path)
+        if then is None or path.removesuffix(".__init__") in MADE_BY_THE_PACKAGE:
+            continue
+        now = {name: (index, kind, default) for index, (name, kind, default) in enumerate(parameters(value))}
+        for index, (name, kind, default) in enumerate(then):
+            now_index, now_kind, now_default = now.pop(name)
+            assert now_kind == kind and default in (None, now_default), (path, name)
+            assert now_index == index or kind in ("KEYWORD_ONLY", "VAR_KEYWORD"), (path, name)
+        assert all(default is not None or kind.startswith("VAR") for _, kind, default in now.values()), path
+
+
+@pytest.mark.parametrize("origin", SCRIPTS)
+def test_flags_keep_their_defaults_and_presets_their_recipes(origin):
+    now = commands(SCRIPTS[origin])
+    for name, then in json.loads((FOLDER / "commands.json").read_text()).items():
+        for part, values in then.items():
+            assert {key: now[name][part][key] for key in values} == values
+
+
+@pytest.mark.parametrize("name", FLAGS)
+@pytest.mark.parametrize("origin", SCRIPTS)
+def test_a_released_command_gives_the_releases_run(origin, name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [f"{name}.py"])
+    train(script(origin, name), f"{FLAGS[name]} --steps 2 --output-dir run")
+    assert config("run")["recipe_hash"] == config(FOLDER / "runs" / name)["recipe_hash"]
+    train(script(origin, name), f"{FLAGS[name]} --steps 4 --output-dir run")
+    assert_as_the_release_continued(name)
+
+
+@pytest.mark.parametrize("name", FLAGS)
+@pytest.mark.parametrize("origin", SCRIPTS)
+def test_a_released_run_continues(origin, name):
+    before = metrics(released_run(name))
+    with pytest.raises(UserError, match="--seed was 0 and is 1"):
+        train(script(origin, name), f"{FLAGS[name]} --steps 4 --output-dir run --seed 1")
+    train(script(origin, name), "--config run --steps 4 --output-dir run")
+    assert metrics("run")[:2] == before
+    assert_as_the_release_continued(name)
+
+
+def test_a_released_run_keeps_its_sample_counts_and_its_best_score():
+    best = config(Path(released_run("train_dcgan"), "export/best"))
+    with pytest.raises(UserError, match="generated_samples was 16 and is 20"):
+        train(script("today's", "train_dcgan"), "--config run --steps 4 --output-dir run --eval-samples 20")
+    Path("run/export/best/config.json").write_text(json.dumps(best | {"score": best["score"] | {"value": 0.5}}))
+    train(script("today's", "train_dcgan"), "--config run --steps 4 --output-dir run")
+    assert [each.name for each in Path("run/export").iterdir() if each.is_dir()] == ["best"]
+    assert config("run/export/best")["step"] == 2
+
+
+def test_the_released_manuals_example_runs():
+    train(script("released", "manual_example"), "--steps 2 --wandb disabled --output-dir run")
+    assert exported("run")["2.weight"].shape == (784, 256)
+
+
+@pytest.mark.parametrize("name", GANS)
+def test_a_released_generator_samples_scores_and_starts_a_new_run(name, capsys):
+    released_run(name)
+    assert_identical(load_export("run/export/best").state_dict(), exported("run"))
+    (grid,) = write_samples(TrainedModel.from_pretrained("run"), SampleSettings(count=4, format="grid"))
+    now, then = (np.asarray(Image.open(each), int) for each in (grid, FOLDER / "continued" / name / grid.name))
+    assert np.abs(now - then).max() <= 1
+    logged = metrics("run")[-1]["eval/fd_resnet18"]
+    assert score("run", ScoreSettings())["fd_resnet18"] == pytest.approx(logged, rel=1e-3)
+    train(script("today's", name), f"{FLAGS[name]} --steps 1 --eval-every 0 --init-from run")
+    said = capsys.readouterr().out
+    assert "G: loaded" in said and "D: loaded" in said and "fresh" not in said
+
+
+def test_a_released_classifier_predicts(capsys):
+    predict.main(Path(released_run("train_domain_adaptation")), "uci-digits-test", output=Path("labels.csv"))
+    assert len(Path("labels.csv").read_text().splitlines()) == 501
+
+
+def test_released_runs_compare():
+    _, table = compare_runs([FOLDER / "runs" / name for name in FLAGS])
+    for key in ("fd_resnet18", "condition_accuracy", "target_accuracy", "source_accuracy"):
+        assert f"eval/{key}, final" in table
+    assert f"{metrics(FOLDER / 'runs' / 'train_dcgan')[-1]['eval/fd_resnet18']:.4g} at step 2" in table

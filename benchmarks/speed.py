@@ -88,11 +88,15 @@ def gpu(data: Path, rounds: int) -> None:
     recipe = {"data": str(data), **LARGE, "batch_size": 128}
     contestants = {
         "textbook": Contestant(recipe, is_baseline=True),
+        "textbook, resident": Contestant(recipe | {"resident": True}, is_baseline=True),
         "ours, fp32": Contestant(recipe),
         "ours, bf16": Contestant(recipe | {"mixed_precision": "bf16"}),
         "ours, bf16, compiled": Contestant(recipe | {"mixed_precision": "bf16", "compile": True}),
     }
-    show("64 px, width 64, batch 128", race(contestants, rounds, steps=100 if torch.cuda.is_available() else 1), 128)
+    results = race(contestants, rounds, steps=50 if torch.cuda.is_available() else 1)
+    show("64 px, width 64, batch 128, against the textbook loop on JPEGs", results, 128)
+    del results["textbook"]
+    show("The same, against the textbook loop with its images on the device", results, 128)
 
 
 def hardware() -> str:

@@ -8,7 +8,10 @@ and prints its losses at every step. It uses nothing of gan_common.
 
 import argparse
 import math
-from itertools import chain, islice, pairwise, repeat
+import os
+from collections.abc import Iterable
+from itertools import chain, count, islice, pairwise, repeat
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,15 +46,20 @@ def train(
     batch_size: int = 64,
     steps: int = 1500,
     seed: int = 0,
+    resident: bool = False,
 ) -> nn.Module:
-    """The trained generator."""
+    """The trained generator. With `resident` the images are decoded once and kept on the device."""
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = True
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     preparation = [transforms.Resize(image_size), transforms.CenterCrop(image_size)]
     preparation += [transforms.Grayscale()] * (channels == 1) + [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
     images = datasets.ImageFolder(data, transforms.Compose(preparation))
-    epochs = repeat(DataLoader(images, batch_size, shuffle=True, num_workers=2))
+    epochs: Iterable[Iterable[Any]] = repeat(DataLoader(images, batch_size, shuffle=True, num_workers=2))
+    if resident:
+        pixels = torch.cat([batch for batch, _ in DataLoader(images, 256, num_workers=os.cpu_count() or 0)]).to(device)
+        orders = (torch.randperm(len(pixels), device=device) for _ in count())
+        epochs = (((pixels[rows], None) for rows in order.split(batch_size)) for order in orders)
     G, D = (each.to(device) for each in networks(image_size, channels, width))
     g_adam, d_adam = (torch.optim.Adam(each.parameters(), 2e-4, (0.5, 0.999)) for each in (G, D))
 

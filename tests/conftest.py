@@ -10,7 +10,7 @@ from hypothesis import settings
 from gan_common.evaluation import _evaluator
 from gan_common.evaluation._extractors import Extractor
 from gan_common.trained import _scoring
-from support import reset_accelerate, write_images
+from support import reset_accelerate, write_images, write_random_inception
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -87,18 +87,4 @@ def quick_extractor(monkeypatch):
 
 @pytest.fixture(scope="session")
 def inception_weights(tmp_path_factory):
-    """Seeded random weights, scaled so that the features neither die out nor explode."""
-    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3 as Inception
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "load", lambda *args, **kwargs: {})
-        patch.setattr(Inception, "load_state_dict", lambda *args: None)
-        network = Inception("inception-v3-compat", ["2048"], "unused")
-    generator = torch.Generator().manual_seed(0)
-    for layer in network.modules():
-        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
-            torch.nn.init.kaiming_normal_(layer.weight, generator=generator)
-    network.fc.weight.data *= 10  # so that the images' classes differ
-    path = tmp_path_factory.mktemp("inception") / "weights.pth"
-    torch.save(network.state_dict(), path)
-    return path
+    return write_random_inception(tmp_path_factory.mktemp("inception") / "weights.pth")

@@ -9,11 +9,23 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from support import ROOT, assert_identical, difference, exported, last_checkpoint, metrics, reset_accelerate
+from gan_common.trained import ScoreSettings, TrainedModel, score
+from support import (
+    ROOT,
+    assert_identical,
+    config,
+    difference,
+    exported,
+    last_checkpoint,
+    metrics,
+    reset_accelerate,
+    write_random_inception,
+)
 
 sys.path.insert(0, str(ROOT / "scripts"))
 
@@ -22,11 +34,17 @@ import train_dcgan
 import train_domain_adaptation
 
 GPUS = torch.cuda.device_count()
+try:
+    import torch_fidelity
+except ImportError:
+    torch_fidelity = None
 GAN = {"latent_dim": 8, "sample_every": 0, "flip": True}
 RECIPES = {
     "dcgan": (train_dcgan, GAN),
     "penalty": (train_dcgan, GAN | {"r1_gamma": 1, "d_spectral_norm": True, "augment": ("color", "cutout")}),
     "cgan": (train_cgan, GAN | {"feature_matching_weight": 1, "mismatch_weight": 0.5}),
+    "sngan": (train_cgan, GAN | {"architecture": "sngan", "loss": "hinge"}),
+    "r3gan": (train_dcgan, GAN | {"architecture": "r3gan", "loss": "relativistic", "r1_gamma": 1, "r2_gamma": 1}),
     "adaptation": (train_domain_adaptation, {"method": "cdan"}),
 }
 
@@ -35,6 +53,7 @@ def train(recipe, folder, dtype=torch.float64, **changes):
     script, settings = RECIPES[recipe]
     tiny = {"width": 4, "batch_size": 16, "norm_group": 2, "steps": 4, "eval_every": 0, "wandb": "disabled"}
     reset_accelerate()
+    torch.compiler.reset()
     torch.set_default_dtype(dtype)
     script.main(script.Settings(**tiny | settings | changes, output_dir=str(folder)))
     return folder
@@ -75,6 +94,18 @@ class Checks(unittest.TestCase):
         self.assertGreaterEqual(torch._dynamo.utils.counters["stats"]["unique_graphs"], 3)  # G, D, and D frozen
         self.assertEqual(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], 0)
 
+    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
+    def test_compiled_equals_eager_with_a_penalty(self):
+        self.assert_same_run(self.train("penalty", compile=True), self.train("penalty"))
+
+    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
+    def test_compiled_follows_eager_in_low_precision(self):
+        options = {"dtype": torch.float32, "mixed_precision": "bf16", "log_every": 1, "g_lr": 0, "d_lr": 0}
+        compiled, eager = (metrics(self.train("dcgan", compile=each, **options)) for each in (True, False))
+        for row, expected in zip(compiled, eager, strict=True):
+            for key in ("train/d_loss", "train/g_loss", "train/d_grad_norm", "train/g_grad_norm"):
+                self.assertAlmostEqual(row[key] / expected[key], 1, delta=0.1)  # bf16 has 8 bits
+
     def test_a_deterministic_run_continues_bit_for_bit(self):
         options = {"dtype": torch.float32, "deterministic": True}
         halves = train("dcgan", self.train("dcgan", steps=2, **options), **options)
@@ -82,11 +113,36 @@ class Checks(unittest.TestCase):
 
     @unittest.skipUnless(GPUS, "needs a GPU")
     def test_the_gpu_makes_the_cpus_updates(self):
-        for recipe in ("dcgan", "penalty", "cgan"):  # dropout masks differ, so not adaptation
+        for recipe in [each for each in RECIPES if each != "adaptation"]:  # its dropout masks differ
             with self.subTest(recipe):
                 on_gpu = self.train(recipe)
                 with patch.dict(os.environ, ACCELERATE_USE_CPU="true"):
-                    self.assert_same_run(on_gpu, self.train(recipe))
+                    on_cpu = self.train(recipe)
+                self.assertEqual([config(run)["layout"]["device"] for run in (on_gpu, on_cpu)], ["cuda", "cpu"])
+                self.assert_same_run(on_gpu, on_cpu)
+
+    @unittest.skipUnless(torch_fidelity, "needs torch-fidelity")
+    def test_training_scores_and_evaluate_repeats_the_score(self):
+        torch.set_default_dtype(torch.float32)
+        weights = str(write_random_inception(next(self.folders)))
+        scoring = {"eval_every": 4, "sample_every": 4, "eval_samples": 70, "inception_weights": weights}
+        run = self.train("cgan", dtype=torch.float32, **scoring)
+        reset_accelerate()
+        again = score(str(run), ScoreSettings(output_dir=next(self.folders)))
+        self.assertAlmostEqual(again["fid"] / metrics(run)[-1]["eval/fid"], 1, delta=1e-2)
+        self.assertTrue((run / "samples" / "generated-000004.png").exists())
+
+    @unittest.skipUnless(torch_fidelity, "needs torch-fidelity")
+    def test_adaptation_is_evaluated(self):
+        row = metrics(self.train("adaptation", dtype=torch.float32, eval_every=4))[-1]
+        self.assertEqual(row["eval/target_samples"], 500)
+
+    @unittest.skipUnless(GPUS, "needs a GPU")
+    def test_the_gpu_samples_the_cpus_pictures(self):
+        run = self.train("cgan", dtype=torch.float32, steps=20)
+        on_gpu, on_cpu = (np.stack(TrainedModel(run, device).sample(20)).astype(int) for device in ("cuda", "cpu"))
+        self.assertGreater(on_cpu.std(), 10)
+        self.assertLessEqual(np.abs(on_gpu - on_cpu).max(), 1)  # a pixel may round the other way
 
     def test_low_precision_trains(self):
         for precision, dtype, most_skips in [("bf16", torch.bfloat16, 0), ("fp16", torch.float16, 15)]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -26,7 +27,7 @@ QUIET = "--eval-every 0 --sample-every 0 --wandb disabled"
 
 
 def reset_accelerate():
-    AcceleratorState._reset_state()
+    AcceleratorState._reset_state(reset_partial_state=not torch.distributed.is_initialized())  # that holds the device
     GradientState._reset_state()
 
 
@@ -120,6 +121,21 @@ def write_images(folder, images):
         image = np.full((8, 8), image, np.uint8) if isinstance(image, int) else image
         (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path)
     return Path(folder)
+
+
+def write_random_inception(path):
+    """Seeded random weights, scaled so that the features neither die out nor explode."""
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3 as Inception
+
+    with patch.object(torch, "load", return_value={}), patch.object(Inception, "load_state_dict"):
+        network = Inception("inception-v3-compat", ["2048"], "unused")
+    generator = torch.Generator().manual_seed(0)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
+            torch.nn.init.kaiming_normal_(layer.weight, generator=generator)
+    network.fc.weight.data *= 10  # so that the images' classes differ
+    torch.save(network.state_dict(), path)
+    return path
 
 
 def training_rows(run):

@@ -19,13 +19,13 @@ from pathlib import Path
 import psutil
 import torch
 import tyro
-from _jpegs import write_jpegs
+from jpegs import write_jpegs
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from gan_common.data import image_stream, load_images
-from gan_common.training._layout import Layout
-from gan_common.training._streams import Draw
+from gan_common.training.layout import Layout
+from gan_common.training.streams import Draw
 
 IMAGE_SIZE, BATCH_SIZE = 64, 64
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"

@@ -17,15 +17,15 @@ from pathlib import Path
 
 import torch
 import tyro
-from _scores import distances_by_step
+from scores import distances_by_step
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from gan_common.data import load_images
-from gan_common.evaluation._plots import curves_picture
+from gan_common.evaluation.plots import curves_picture
 from gan_common.losses import AdversarialLoss, weighted_mean
 from gan_common.models import Classifier, DCGANDiscriminator, DCGANGenerator
-from gan_common.training import _streams
+from gan_common.training import streams
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"
 RECIPE = "--batch-size 16 --norm-group 2 --steps 1500 --fid-features resnet18 --eval-samples 1000 --wandb disabled"
@@ -41,13 +41,11 @@ VARIANTS = {
 
 def scores(folder: Path, variant: str, seed: int) -> dict[int, float]:
     """For a process of its own: it plants the mistake in the streams."""
-    run, share, permutation = folder / f"{variant}-{seed}", _streams.Draw.share, _streams._permutation
+    run, share, permutation = folder / f"{variant}-{seed}", streams.Draw.share, streams._permutation
     if variant == "alike":
-        _streams.Draw.share = lambda draw, values: share(draw, values[[0, 1] * 8] if draw.stream == "z" else values)  # type: ignore[method-assign, assignment]
+        streams.Draw.share = lambda draw, values: share(draw, values[[0, 1] * 8] if draw.stream == "z" else values)  # type: ignore[method-assign, assignment]
     if variant == "unshuffled":
-        vars(_streams)["_permutation"] = lambda seed, stream, draw, _, length: permutation(
-            seed, stream, draw, 0, length
-        )
+        vars(streams)["_permutation"] = lambda seed, stream, draw, _, length: permutation(seed, stream, draw, 0, length)
     extra = {"8x2": ["--accumulation-steps=8"], "plain": ["--norm-group=16"]}.get(variant, [])
     sys.argv = [str(TRAIN), *RECIPE.split(), *extra, f"--seed={seed}", f"--output-dir={run}"]
     torch.set_num_threads(1)

@@ -17,15 +17,15 @@ import numpy as np
 import textbook
 import torch
 import tyro
-from _interleaved import Contestant, race
-from _scores import distances_by_step
+from interleaved import Contestant, race
 from PIL import Image
+from scores import distances_by_step
 
 from gan_common.data import ImageSet, load_images
-from gan_common.evaluation._extractors import load_extractor
-from gan_common.evaluation._features import real_subset
-from gan_common.evaluation._metrics import FrechetDistance
-from gan_common.evaluation._pictures import to_uint8
+from gan_common.evaluation.extractors import load_extractor
+from gan_common.evaluation.features import real_subset
+from gan_common.evaluation.metrics import FrechetDistance
+from gan_common.evaluation.pictures import to_uint8
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"
 SEEDS, SAMPLES, BASELINE_STEPS, STEPS_BETWEEN_SCORES = range(3), 2000, 1500, 100

@@ -13,11 +13,11 @@ from os import environ
 from pathlib import Path
 
 import torch
-from _interleaved import peak_resident_bytes
-from _jpegs import write_jpegs
+from interleaved import peak_resident_bytes
+from jpegs import write_jpegs
 
-from gan_common.evaluation._extractors import Extractor
-from gan_common.trained import ScoreSettings, _scoring, score
+from gan_common.evaluation.extractors import Extractor
+from gan_common.trained import ScoreSettings, score, scoring
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"
 IMAGES, FEATURES, CLASSES = 50_000, 2048, 1008
@@ -36,6 +36,6 @@ if __name__ == "__main__":
         write_jpegs(Path(scratch, "real"), IMAGES)
         flags = f"--data={scratch}/real --output-dir={scratch}/run --steps=1 --eval-every=0 --wandb=disabled"
         subprocess.run([sys.executable, TRAIN, *flags.split()], check=True, stdout=subprocess.DEVNULL)
-        vars(_scoring)["load_extractor"], started = stand_in, time.perf_counter()
+        vars(scoring)["load_extractor"], started = stand_in, time.perf_counter()
         score(f"{scratch}/run", ScoreSettings(eval_samples=IMAGES, output_dir=Path(scratch, "scores")))
     print(f"peak resident memory {peak_resident_bytes() / 1e9:.2f} GB, in {time.perf_counter() - started:.0f} s")

@@ -16,9 +16,9 @@ import tyro
 from PIL import Image
 
 from gan_common.data import ImageSet, load_images
-from gan_common.evaluation._extractors import load_extractor
-from gan_common.evaluation._metrics import FrechetDistance
-from gan_common.evaluation._pictures import to_uint8
+from gan_common.evaluation.extractors import load_extractor
+from gan_common.evaluation.metrics import FrechetDistance
+from gan_common.evaluation.pictures import to_uint8
 from gan_common.run import load_export
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_cgan.py"

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from _interleaved import ROOT, Contestant, Result, race, stop
-from _jpegs import write_jpegs
+from interleaved import ROOT, Contestant, Result, race, stop
+from jpegs import write_jpegs
 
 LARGE = {"image_size": 64, "width": 64, "batch_size": 64}
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import relu, softplus
 
-from gan_common._messages import UserError
+from gan_common.messages import UserError
 
 __all__ = ["AdversarialLoss", "LossName", "entropy_weight", "feature_matching", "gradient_penalty", "weighted_mean"]
 

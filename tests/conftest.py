@@ -7,9 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gan_common.evaluation import _evaluator
-from gan_common.evaluation._extractors import Extractor
-from gan_common.trained import _scoring
+from gan_common.evaluation import evaluator
+from gan_common.evaluation.extractors import Extractor
+from gan_common.trained import scoring
 from support import reset_accelerate, write_images, write_random_inception
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -79,8 +79,8 @@ def quick_extractor(monkeypatch):
     def load(name, file, device):
         return Extractor(name, "eval/fd_resnet18", "none", "quick", features, torch.eye(3) / 50)
 
-    monkeypatch.setattr(_evaluator, "load_extractor", load)
-    monkeypatch.setattr(_scoring, "load_extractor", load)
+    monkeypatch.setattr(evaluator, "load_extractor", load)
+    monkeypatch.setattr(scoring, "load_extractor", load)
     monkeypatch.setenv("GAN_COMMON_CACHE", "cache")
     return batches
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from gan_common import UserError
-from gan_common._processes import wait_patiently
-from gan_common.training._preparing import _settle_buckets
+from gan_common.processes import wait_patiently
+from gan_common.training.preparing import _settle_buckets
 from support import reset_accelerate
 from toy import toy
 

@@ -7,7 +7,7 @@ import pytest
 
 from gan_common import UserError
 from gan_common.checking import check_layout
-from gan_common.checking._trial import Trial
+from gan_common.checking.trial import Trial
 from support import DCGAN, ROOT, TINY, complete
 from test_adaptation import SMALL
 from test_faults import edited

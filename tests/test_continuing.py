@@ -12,7 +12,7 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.run import load_export
-from gan_common.run._checkpoints import load_newest_checkpoint, save_checkpoint
+from gan_common.storage.checkpoints import load_newest_checkpoint, save_checkpoint
 from support import (
     QUIET,
     TINY,

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from gan_common import UserError
-from gan_common.data import _decoding, _serving, dataset_stream, image_stream, load_images
-from gan_common.training._layout import Layout
+from gan_common.data import dataset_stream, decoding, image_stream, load_images, serving
+from gan_common.training.layout import Layout
 from support import metrics, started, write_images
 from test_dealing import step_of
 from toy import toy
@@ -21,15 +21,15 @@ from toy import toy
 # Says when it decodes, and at image 40 waits for a file to appear.
 LOADER = """
 import pathlib, time
-from gan_common.data import _decoding, load_images
-original = _decoding.to_pixels
+from gan_common.data import decoding, load_images
+original = decoding.to_pixels
 def to_pixels(image, *args):
     if image.filename.endswith("/40.png"):
         print("halfway", flush=True)
         while not pathlib.Path("go").exists():
             time.sleep(0.05)
     return original(image, *args)
-_decoding.to_pixels = to_pixels
+decoding.to_pixels = to_pixels
 print("starting", flush=True)
 print("sum", load_images("data", 64).images.sum())
 """
@@ -37,8 +37,8 @@ print("sum", load_images("data", 64).images.sum())
 
 @pytest.fixture
 def decodes(monkeypatch):
-    calls, original = [], _decoding.to_pixels
-    monkeypatch.setattr(_decoding, "to_pixels", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], decoding.to_pixels
+    monkeypatch.setattr(decoding, "to_pixels", lambda *args: calls.append(1) or original(*args))
     monkeypatch.setenv("GAN_COMMON_CACHE", "cache")
     return calls
 
@@ -110,7 +110,7 @@ def test_disk_and_memory_serve_the_same_batches(pictures, monkeypatch):
         return [micro.real for step in steps for _ in range(2) for _, micro in step.batch(real=stream)._visit("")]
 
     from_memory = served()
-    monkeypatch.setattr(_serving, "_MOST_BYTES_IN_RAM", 0)
+    monkeypatch.setattr(serving, "_MOST_BYTES_IN_RAM", 0)
     torch.testing.assert_close(served(), from_memory, rtol=0, atol=0)
 
 

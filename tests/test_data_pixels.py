@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from gan_common import UserError
-from gan_common.data import DataSettings, _pixels, load_images
+from gan_common.data import DataSettings, load_images
+from gan_common.data.sources import image_files
 from support import write_images
 
 ORANGE = (250, 120, 10)
@@ -55,7 +56,7 @@ def test_modes(name, image, expected):
 
 
 def test_formats_with_extensions_in_any_case():
-    _pixels.readable_formats()
+    image_files.readable_formats()
     names = ["a.JPG", "b.jpeg", "c.Png", "d.webp", "e.BMP", "f.tif", "g.gif", "h.avif", "i.HEIC", "j.ppm"]
     pixels = load({name: flat("RGB", ORANGE) for name in names})
     assert len(pixels) == len(names)
@@ -65,7 +66,7 @@ def test_formats_with_extensions_in_any_case():
 def test_heic_without_the_extra_says_how_to_get_it(monkeypatch):
     write_images("data", {"a.png": 1})
     Path("data/photo.heic").write_bytes(b"\0\0\0\x18ftypheic")
-    monkeypatch.setattr(_pixels, "readable_formats", lambda: ("PNG",))
+    monkeypatch.setattr(image_files, "readable_formats", lambda: ("PNG",))
     with pytest.raises(UserError, match=r"photo.heic \(HEIC needs an extra: pip install pillow-heif\)"):
         load_images("data", 8)
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import train_dcgan
 from gan_common import UserError
 from gan_common.training import Step, normal
-from gan_common.training._layout import Layout
-from gan_common.training._streams import Draw
+from gan_common.training.layout import Layout
+from gan_common.training.streams import Draw
 
 CPU = torch.device("cpu")
 

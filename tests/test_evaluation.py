@@ -13,8 +13,8 @@ import train_dcgan
 from equivalence import plain
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.evaluation import _evaluator, picture_grid
-from gan_common.evaluation._metrics import FrechetDistance
+from gan_common.evaluation import evaluator, picture_grid
+from gan_common.evaluation.metrics import FrechetDistance
 from gan_common.run import load_export
 from support import (
     DCGAN,
@@ -76,7 +76,7 @@ def test_resnet18_scores_the_same_on_two_processes_and_is_never_called_fid(pictu
 
 def test_resnet18_tells_real_images_from_damaged_ones():
     data = load_images("fashion-mnist-sample", 32)
-    extractor = _evaluator.load_extractor("resnet18", None, torch.device("cpu"))
+    extractor = evaluator.load_extractor("resnet18", None, torch.device("cpu"))
     sets = (data.images[:200], data.images[200:400], data.images[data.labels == 1][:200])
     reference, *others = (extractor(torch.tensor(each)) for each in sets)
     real, one_class = map(FrechetDistance(reference), others)
@@ -149,10 +149,10 @@ def test_inception_is_downloaded_from_torch_fidelitys_address(inception_weights,
         feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.with_name("gone.pth").as_uri()
     )
     with pytest.raises(UserError, match="pass it as --inception-weights FILE"):
-        _evaluator.load_extractor("inception", None, torch.device("cpu"))
+        evaluator.load_extractor("inception", None, torch.device("cpu"))
     monkeypatch.setattr(feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.as_uri())
     extractors = [
-        _evaluator.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
+        evaluator.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
     ]
     assert extractors[0].weights == extractors[1].weights
 

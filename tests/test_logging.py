@@ -22,7 +22,7 @@ from PIL import Image
 
 import train_dcgan
 from gan_common.run import parse_settings
-from gan_common.run._export import EXPORT_FILES
+from gan_common.storage.export import EXPORT_FILES
 from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, config, launch, launch_command, metrics, train
 
 

@@ -21,7 +21,7 @@ import train_dcgan
 from gan_common import UserError
 from gan_common.run import load_export
 from gan_common.trained import SampleSettings, TrainedModel, write_samples
-from gan_common.training._streams import keyed_rng
+from gan_common.training.streams import keyed_rng
 from support import QUIET, ROOT, TINY, complete, config, train
 
 

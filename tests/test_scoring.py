@@ -17,8 +17,8 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.evaluation._metrics import FrechetDistance
-from gan_common.trained import ScoreSettings, _scoring, compare_runs, score
+from gan_common.evaluation.metrics import FrechetDistance
+from gan_common.trained import ScoreSettings, compare_runs, score, scoring
 from support import (
     QUIET,
     ROOT,
@@ -111,8 +111,8 @@ def test_a_run_is_scored_with_its_own_file_of_weights_and_not_at_all_if_it_is_br
     pictures, quick_extractor, monkeypatch
 ):
     train(train_dcgan, f"{SCORED} --data {pictures} --inception-weights mine.pth --output-dir run")
-    asked, load = [], _scoring.load_extractor
-    monkeypatch.setattr(_scoring, "load_extractor", lambda *args: asked.append(args[:2]) or load(*args))
+    asked, load = [], scoring.load_extractor
+    monkeypatch.setattr(scoring, "load_extractor", lambda *args: asked.append(args[:2]) or load(*args))
     save_file({key: each * math.nan for key, each in exported("run").items()}, "run/export/model.safetensors")
     with pytest.raises(UserError, match="not finite"):
         scored("run")

@@ -1,10 +1,10 @@
 """Finding, decoding, caching and serving images."""
 
-from gan_common.data._domains import Domains, DomainSettings, load_domains
-from gan_common.data._image_set import ImageSet
-from gan_common.data._load import DataSettings, load_images
-from gan_common.data._own_dataset import dataset_stream
-from gan_common.data._serving import array_stream, image_stream
+from gan_common.data.domains import Domains, DomainSettings, load_domains
+from gan_common.data.image_set import ImageSet
+from gan_common.data.load import DataSettings, load_images
+from gan_common.data.own_dataset import dataset_stream
+from gan_common.data.serving import array_stream, image_stream
 
 __all__ = [
     "DataSettings",

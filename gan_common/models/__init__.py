@@ -1,10 +1,10 @@
 """Networks in plain PyTorch. They know nothing of runs or processes."""
 
-from gan_common.models._build import NetworkSettings, build_networks
-from gan_common.models._classifier import Backbone, Classifier, DomainDiscriminator
-from gan_common.models._dcgan import DCGANDiscriminator, DCGANGenerator
-from gan_common.models._r3gan import R3GANDiscriminator, R3GANGenerator
-from gan_common.models._sngan import SNGANDiscriminator, SNGANGenerator
+from gan_common.models.build import NetworkSettings, build_networks
+from gan_common.models.classifier import Backbone, Classifier, DomainDiscriminator
+from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
+from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
+from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
 
 __all__ = [
     "Backbone",

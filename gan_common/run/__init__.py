@@ -1,12 +1,12 @@
 """Settings, the launch, and the run: its steps, folder, logs, checkpoints and export."""
 
-from gan_common._limits import Limits
-from gan_common.run._command_line import parse_settings
-from gan_common.run._export import load_export
-from gan_common.run._fine_tuning import FineTuneSettings, fine_tune
-from gan_common.run._launch import accelerator_options
-from gan_common.run._run import Run
-from gan_common.run._settings import Count, RunSettings, option
+from gan_common.limits import Limits
+from gan_common.run.fine_tuning import FineTuneSettings, fine_tune
+from gan_common.run.launch import accelerator_options
+from gan_common.run.run import Run
+from gan_common.settings.command_line import parse_settings
+from gan_common.settings.fields import Count, RunSettings, option
+from gan_common.storage.export import load_export
 
 __all__ = [
     "Count",

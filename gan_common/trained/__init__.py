@@ -1,8 +1,8 @@
 """After training: sampling from a model, sharing it, scoring it, and comparing runs."""
 
-from gan_common.trained._comparing import compare_runs
-from gan_common.trained._model import TrainedModel
-from gan_common.trained._samples import SampleSettings, write_samples
-from gan_common.trained._scoring import ScoreSettings, score
+from gan_common.trained.comparing import compare_runs
+from gan_common.trained.model import TrainedModel
+from gan_common.trained.samples import SampleSettings, write_samples
+from gan_common.trained.scoring import ScoreSettings, score
 
 __all__ = ["SampleSettings", "ScoreSettings", "TrainedModel", "compare_runs", "score", "write_samples"]

@@ -1,11 +1,11 @@
 """Batches and their dealing, players and their turns, layout-safe layers, and the average of a network."""
 
-from gan_common.training._batch import Batch, MicroBatch, Step
-from gan_common.training._ema import EMA
-from gan_common.training._layout_safe import layout_safe
-from gan_common.training._player import Player
-from gan_common.training._schedules import ScheduleName, lr_schedule
-from gan_common.training._streams import Stream, normal, uniform
+from gan_common.training.batch import Batch, MicroBatch, Step
+from gan_common.training.conversion import layout_safe
+from gan_common.training.ema import EMA
+from gan_common.training.player import Player
+from gan_common.training.schedules import ScheduleName, lr_schedule
+from gan_common.training.streams import Stream, normal, uniform
 
 __all__ = [
     "EMA",

@@ -1,0 +1,103 @@
+"""One float64 run of a script on real CPU processes, which keeps a checkpoint of every step."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import random
+import runpy
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gan_common.run import Run
+from gan_common.storage import checkpoints
+
+_UNKEYED = "drew-unkeyed-random-numbers"
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: Path
+    processes: int = 1
+    accumulation_steps: int = 1
+
+    @property
+    def run_folder(self) -> Path:
+        return self.folder / "run"
+
+    @property
+    def drew_unkeyed(self) -> bool:
+        """Whether a global random generator moved between two steps."""
+        return (self.folder / _UNKEYED).exists()
+
+    def run(self, script: Path, flags: Sequence[str], seconds: float | None = None) -> str | None:
+        """None on success, else the end of what the first process to fail printed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+        context.set_forkserver_preload([__name__, "torch._dynamo"])  # so that the slow imports are made once
+        ranks = [context.Process(target=self._play, args=(script, flags, rank, port)) for rank in range(self.processes)]
+        for process in ranks:
+            process.start()
+        try:
+            waiting = {process.sentinel: rank for rank, process in enumerate(ranks)}
+            while waiting:
+                if not (ended := multiprocessing.connection.wait(list(waiting), seconds)):
+                    return f"nothing: it hung for {seconds:.0f} s. Every process must make the same collective calls."
+                rank = min(waiting[each] for each in ended)
+                ranks[rank].join()
+                if ranks[rank].exitcode:
+                    return "\n".join(
+                        (self.folder / f"{rank}.log").read_text(errors="replace").strip().splitlines()[-15:]
+                    )
+                del waiting[ranks[rank].sentinel]
+        finally:
+            for process in ranks:
+                process.kill()
+        return None
+
+    def _play(self, script: Path, flags: Sequence[str], rank: int, port: int) -> None:
+        with (self.folder / f"{rank}.log").open("w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        multiprocessing.set_start_method(None, force=True)  # the script's own workers start as they usually would
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        if self.processes > 1:
+            sizes = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.processes, "LOCAL_WORLD_SIZE": self.processes}
+            os.environ |= {name: str(value) for name, value in sizes.items()}
+            os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+            torch.set_num_threads(max(torch.get_num_threads() // self.processes, 1))
+        torch.set_default_dtype(torch.float64)
+        self._instrument()
+        fixed = {"output-dir": self.run_folder, "accumulation-steps": self.accumulation_steps}
+        sys.argv = [str(script), "--steps=4", *flags, *(f"--{name}={value}" for name, value in fixed.items())]
+        sys.argv += ["--checkpoint-every=1", "--mixed-precision=no", "--wandb=disabled"]
+        sys.path.insert(0, str(script.resolve().parent))
+        runpy.run_path(str(script), run_name="__main__")
+
+    def _instrument(self) -> None:
+        """Changes this process alone, which ends with the script."""
+        checkpoints.KEPT = sys.maxsize
+        begin, after, states = Run.__init__, Run._after, set()
+
+        def begin_unscored(run: Run, settings: Any, accelerator: Any) -> None:
+            vars(settings).update(dict.fromkeys(vars(settings).keys() & {"eval_every", "sample_every"}, 0))
+            begin(run, settings, accelerator)
+
+        def after_watched(run: Run, *args: Any) -> None:
+            states.add(pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate())))
+            if len(states) > 1:
+                (self.folder / _UNKEYED).touch()
+            after(run, *args)
+
+        Run.__init__, Run._after = begin_unscored, after_watched  # type: ignore[method-assign, assignment]

@@ -1,0 +1,139 @@
+"""Decoding a listing in parallel into one file of pixels, with little of it in memory at a time."""
+
+import hashlib
+import os
+import shutil
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from gan_common.data.pixels import MAX_PIXELS, to_pixels
+from gan_common.data.sources.image_files import explain_failure, readable_formats
+from gan_common.data.sources.listing import Item, Listing
+from gan_common.messages import UserError, progress_bar, some_of
+
+DARK = 32
+
+_IMAGES_PER_TASK = 32
+_MOST_THREADS = 16
+
+Outcome = tuple[Item, np.ndarray | str]  # the pixels, or why there are none
+
+
+@dataclass
+class Decoded:
+    channels: int
+    fingerprint: str = ""
+    brightest: int = 0  # followed only until it reaches DARK
+    names: list[str] = field(default_factory=list)
+    labels: list[str | None] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def decode(
+    listing: Listing,
+    file: Path,
+    size: int,
+    channels: int | None,
+    max_unreadable: float,
+    on_kept: Callable[[Item], None] | None,
+) -> Decoded:
+    """Images are written as grey until one in colour turns up."""
+    decoded, fingerprint = Decoded(channels or 1), hashlib.sha256()
+    _require_space(file.parent, listing.count * decoded.channels * size**2)
+    with (
+        warnings.catch_warnings(),
+        file.open("wb") as output,
+        closing(_in_parallel(listing.items, size, channels)) as work,
+    ):
+        warnings.filterwarnings("ignore", module="PIL")  # about large images and odd EXIF tags, without a file name
+        for item, pixels in progress_bar(iterable=work, desc="Decoding images", total=listing.count, leave=False):
+            if isinstance(pixels, str):
+                decoded.unreadable.append(f"{item.name} ({pixels})")
+                require_readable(decoded.unreadable, listing.count, max_unreadable)
+                continue
+            if len(pixels) > decoded.channels:
+                output.flush()
+                _require_space(file.parent, (3 * listing.count - len(decoded.names)) * size**2)
+                _widen_to_colour(file, len(decoded.names), size)
+                output.seek(0, os.SEEK_END)
+                decoded.channels = 3
+            if decoded.brightest < DARK:
+                decoded.brightest = max(decoded.brightest, int(pixels.max()))
+            content = np.broadcast_to(pixels, (decoded.channels, size, size)).tobytes()
+            output.write(content)
+            fingerprint.update(content)
+            decoded.names.append(item.name)
+            decoded.labels.append(item.label)
+            if on_kept:
+                on_kept(item)
+        output.flush()
+        os.fsync(output.fileno())
+    decoded.fingerprint = fingerprint.hexdigest()[:32]
+    return decoded
+
+
+def require_readable(unreadable: list[str], count: int, max_share: float) -> None:
+    if len(unreadable) > max_share * count or len(unreadable) == count:
+        raise UserError(
+            f"More than {max_share:.0%} of the {count:,} images can't be read: {some_of(unreadable, 5)}.\n"
+            "Repair or remove them, or raise --max-unreadable to train without them."
+        )
+
+
+def _in_parallel(items: Iterable[Item], size: int, channels: int | None) -> Generator[Outcome, None, None]:
+    """Threads will do, because Pillow decodes and resizes without the interpreter lock."""
+    readable_formats()  # registers the decoders before the threads need them
+    threads, remaining = min(os.cpu_count() or 1, _MOST_THREADS), iter(items)
+    pending: deque[Future[list[Outcome]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        while (task := list(islice(remaining, _IMAGES_PER_TASK))) or pending:
+            if task:
+                pending.append(pool.submit(_decode_each, task, size, channels))
+            if not task or len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _decode_each(items: list[Item], size: int, channels: int | None) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for item in items:
+        try:
+            with item.open() as image:
+                outcomes.append((item, to_pixels(image, size, channels)))
+        except Image.DecompressionBombError:
+            raise UserError(f"{item.name} is past the limit of {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # damaged files make decoders raise almost anything
+            outcomes.append((item, explain_failure(item.name, error)))
+    return outcomes
+
+
+def _widen_to_colour(file: Path, count: int, size: int) -> None:
+    """Repeat each grey plane three times, in place, from the last to the first."""
+    with file.open("r+b") as planes:
+        for index in reversed(range(count)):
+            planes.seek(index * size**2)
+            plane = planes.read(size**2)
+            planes.seek(3 * index * size**2)
+            planes.write(3 * plane)
+
+
+def _require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The decoded images need {needed / 1e6:,.0f} MB, and {folder.parent} has {free / 1e6:,.0f} MB free.\n"
+            "Free some space, set GAN_COMMON_CACHE to a folder on a larger disk, or lower --image-size."
+        )

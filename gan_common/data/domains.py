@@ -1,0 +1,186 @@
+"""The labelled sources and the unlabelled target of domain adaptation, with their classes matched by name."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+
+from gan_common.data.image_set import ImageSet
+from gan_common.data.load import DataSettings, load_images
+from gan_common.data.sources.listing import natural_key
+from gan_common.limits import Limits
+from gan_common.messages import UserError, say, some_of
+from gan_common.training.streams import keyed_rng
+
+Value = TypeVar("Value")
+
+_BUNDLED = ("mnist-sample", "uci-digits-train", "uci-digits-test")
+_MOST_HELD_OUT = 2000
+
+
+@dataclass(kw_only=True)
+class DomainSettings(DataSettings):
+    """Which data to adapt from and to."""
+
+    source: tuple[str, ...] = ()
+    """One or more labelled sources. By default mnist-sample, and then the target is uci-digits-train."""
+    target: str | None = None
+    """The unlabelled images to adapt to. Any labels that they have are used for reporting alone."""
+    target_test: str | None = None
+    """Labelled target images to report accuracy on. By default, the target itself if it has labels."""
+    target_test_split: str | None = None
+    """The split of --target-test to read. By default its test split, if it has one."""
+    ignore_target_labels: bool = False
+    """The target's folders or columns are not classes."""
+    source_batch_sizes: tuple[Annotated[int, Limits(1)], ...] = ()
+    """Images per step from each source. By default --batch-size, which is also the target's."""
+    source_image_sizes: tuple[Annotated[int, Limits(8)], ...] = ()
+    """The size of each source's images. By default --image-size, which is also the target's."""
+    source_weights: tuple[float, ...] = ()
+    """The weight of each source's mean loss. By default they are equal."""
+    source_holdout: Annotated[float, Limits(0, 0.5)] = 0.1
+    """The share of each source, up to 2,000 images, that is kept out of training to measure accuracy on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows of a set of images. For every image of the set, `labels` has an index into the classes, or -1."""
+
+    data: ImageSet
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Domains:
+    """What `load_domains` returns. The lists have an entry for each source."""
+
+    classes: list[str]
+    channels: int
+    sources: list[Part]
+    held_out: list[Part]
+    batch_sizes: list[int]
+    weights: list[float]
+    target: Part | None
+    """Without labels, and in an order that does not depend on them."""
+    test: Part | None
+    """The target images that have a label to report on."""
+
+    @property
+    def _paths(self) -> list[Path]:
+        return [path for part in (*self.sources, self.target, self.test) if part for path in part.data._paths]
+
+    def _describe(self) -> dict[str, Any]:
+        tests = {"target": self.target, "target test": self.test}
+        return {
+            "classes": self.classes,
+            "sources": len(self.sources),
+            **{
+                f"source {index} {key}": value
+                for index, part in enumerate(self.sources)
+                for key, value in part.data._describe().items()
+            },
+            **{f"{name} fingerprint": part and part.data._fingerprint for name, part in tests.items()},
+        }
+
+
+def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> Domains:
+    """Load and summarise the sources and the target."""
+    names, target_name, test_name = list(settings.source or _BUNDLED[:1]), settings.target, settings.target_test
+    if not settings.source and not target_name:
+        target_name, test_name = _BUNDLED[1], test_name or _BUNDLED[2]
+    sizes = _for_each(names, settings.source_image_sizes, image_size, "--source-image-sizes")
+    batch_sizes = _for_each(names, settings.source_batch_sizes, batch_size, "--source-batch-sizes")
+    weights = _for_each(names, settings.source_weights, 1.0, "--source-weights")
+    if not sum(weights):
+        raise UserError("--source-weights are all 0. Give at least one source a weight.")
+
+    sets = [_load(name, size, settings, min_classes=1) for name, size in zip(names, sizes, strict=True)]
+    settings = replace(settings, channels=3 if any(each.channels == 3 for each in sets) else 1)  # the target has no say
+    sets = [
+        each if each.channels == settings.channels else load_images(name, size, settings)
+        for each, name, size in zip(sets, names, sizes, strict=True)
+    ]
+    classes = sorted({name for each in sets for name in _present_classes(each)}, key=natural_key)
+    if len(classes) < 2:
+        raise UserError(f"The sources have only the class {classes[0]}, and a classifier needs two. Add another.")
+    splits = [_split(_matched(each, classes, ""), settings.source_holdout) for each in sets]
+
+    target = test = None
+    unlabelled = replace(settings, label_column=None) if settings.ignore_target_labels or test_name else settings
+    if target_name:
+        data = _load(target_name, image_size, unlabelled)
+        # Files sort by their class folders, so the order as found would let the labels into the training.
+        by_content = np.argsort([zlib.crc32(image) for image in data.images], kind="stable")
+        target = Part(data, by_content, np.full(len(data), -1))
+        if not settings.ignore_target_labels:
+            test = _matched(data, classes, f"{target_name}. If they are not classes, pass --ignore-target-labels")
+    if test_name:
+        reading = replace(settings, split=settings.target_test_split)
+        test = _matched(_load(test_name, image_size, reading, prefer_test=True), classes, test_name)
+        if len(test.rows) < len(test.data):
+            raise UserError(
+                f"{len(test.data) - len(test.rows):,} image(s) of --target-test {test_name} have no label.\n"
+                "Put them in folders named like the sources' classes, or give them labels in a table."
+            )
+    elif test and len(test.rows):
+        say("Target accuracy is measured on the images that are adapted to. Pass --target-test to use others.")
+    sources, held_out = (list(parts) for parts in zip(*splits, strict=True))
+    return Domains(
+        classes,
+        sets[0].channels,
+        sources,
+        held_out,
+        batch_sizes,
+        weights,
+        target,
+        test if test and len(test.rows) else None,
+    )
+
+
+def _load(name: str, size: int, settings: DataSettings, **options: Any) -> ImageSet:
+    try:
+        return load_images(name, size, settings, **options)
+    except UserError as error:
+        if settings.split or settings.data_config or settings.image_column or settings.label_column:
+            raise UserError(f"In {name}: {error}\nThe split, config and column flags apply to every domain.") from error
+        raise UserError(str(error) if name in str(error) else f"In {name}: {error}") from error
+
+
+def _for_each(sources: Sequence[str], given: Sequence[Value], default: Value, flag: str) -> list[Value]:
+    if given and len(given) != len(sources):
+        raise UserError(f"{flag} has {len(given)} value(s) for {len(sources)} source(s). Give one for each.")
+    return list(given or [default] * len(sources))
+
+
+def _present_classes(data: ImageSet) -> list[str]:
+    if data.labels is None or data.classes is None:
+        return []
+    return [data.classes[label] for label in np.unique(data.labels) if label >= 0]
+
+
+def _matched(data: ImageSet, classes: list[str], origin: str) -> Part:
+    """The images that have a label, numbered as in `classes`."""
+    indices = {name: index for index, name in enumerate(classes)}
+    if data.labels is None:  # a single folder is no class, unless the sources know its name
+        folders = set(classes).intersection(*(name.split("/")[:-1] for name in data.names))
+        if len(folders) == 1:
+            data = replace(data, labels=np.zeros(len(data), np.int64), classes=list(folders))
+    if unknown := [name for name in _present_classes(data) if name not in indices]:
+        raise UserError(
+            f"No source has the class(es) {some_of(unknown, 10)} of {origin}.\n"
+            f"Classes are matched by name, so rename or remove them. The sources have: {some_of(classes, 20)}."
+        )
+    renumbered = np.array([*(indices.get(name, -1) for name in data.classes or []), -1])  # so that -1 stays -1
+    labels = np.full(len(data), -1) if data.labels is None else renumbered[data.labels]
+    return Part(data, np.flatnonzero(labels >= 0), labels)
+
+
+def _split(part: Part, share: float) -> tuple[Part, Part]:
+    """The same images are held out whatever the run's seed."""
+    count = min(int(share * len(part.rows)), _MOST_HELD_OUT)
+    order = keyed_rng("held out").permutation(part.rows)
+    return replace(part, rows=np.sort(order[count:])), replace(part, rows=np.sort(order[:count]))

@@ -1,0 +1,130 @@
+"""Loading a source: find it, decode it once, and say what is in it."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+
+from gan_common.data.cache import Entry, cached_images
+from gan_common.data.decoding import require_readable
+from gan_common.data.image_set import ImageSet
+from gan_common.data.sources.finding import find_source
+from gan_common.data.sources.listing import Selection
+from gan_common.limits import Limits
+from gan_common.messages import UserError, say, some_of
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    """How to read a source."""
+
+    channels: Literal[1, 3] | None = None
+    """1 for grey, 3 for colour. By default, colour if any image is."""
+    split: str | None = None
+    """The split to read. By default, the training split."""
+    data_config: str | None = None
+    """The config of a Hub dataset."""
+    image_column: str | None = None
+    """The column with the images, where a table has several."""
+    label_column: str | None = None
+    """The column with the labels, where a table has several."""
+    max_unreadable: Annotated[float, Limits(0, 1)] = 0.1
+    """The share of images that may be unreadable and skipped before the run stops."""
+
+
+def load_images(
+    source: str | os.PathLike[str],
+    size: int,
+    settings: DataSettings | None = None,
+    *,
+    min_classes: int = 0,
+    embedding_column: str | None = None,
+    prefer_test: bool = False,
+) -> ImageSet:
+    """The images of a source as `size` x `size` squares, decoded on first use and cached. Prints a summary.
+
+    With `min_classes`, every image must have a label, and there must be that many classes among them.
+    With `prefer_test`, a source that has splits gives its test split.
+    """
+    name, settings = os.fspath(source), settings or DataSettings()
+    if size < 1 or settings.channels not in (None, 1, 3):
+        raise UserError(f"Images need a size above 0 and 1 or 3 channels, not {size} and {settings.channels}.")
+    selection = Selection(
+        settings.split,
+        settings.data_config,
+        settings.image_column,
+        settings.label_column,
+        embedding_column,
+        prefer_test,
+    )
+    found = find_source(name, selection)
+    images, embeddings, entry = cached_images(name, found, selection, size, settings.channels, settings.max_unreadable)
+    require_readable(entry.unreadable, len(images) + len(entry.unreadable), settings.max_unreadable)
+    labels = np.array(entry.labels, dtype=np.int64)
+    say(_summary(name, entry, labels))
+    if min_classes:
+        _require_labels(name, entry, labels, min_classes)
+    return ImageSet(
+        images,
+        labels if entry.classes else None,
+        entry.classes,
+        embeddings,
+        entry.names,
+        entry.fingerprint,
+        [found.path] if found.path else [],
+    )
+
+
+def stored_size(source: str) -> int:
+    """The shorter side of a source's images, which must all have the same."""
+    sizes: dict[int, str] = {}
+    for item in find_source(source, Selection()).read().items:
+        with suppress(Exception), item.open() as image:  # loading names the files that can't be read
+            sizes.setdefault(min(image.size), item.name)
+        if len(sizes) > 1:
+            listed = some_of([f"{name} has {size} px" for size, name in sizes.items()])
+            raise UserError(
+                f"The images of {source} differ in size: {listed}. Remove any strays, or pass --image-size."
+            )
+    if not sizes:
+        raise UserError(f"There are no readable images in {source}. Pass a run, an export, or a folder of images.")
+    return next(iter(sizes))
+
+
+def _summary(name: str, entry: Entry, labels: np.ndarray) -> str:
+    count, channels, height, width = entry.shape
+    lines = [f"{name}: {count:,} {'grey' if channels == 1 else 'colour'} image(s) at {width} x {height}"]
+    if entry.classes:
+        counts = np.bincount(labels[labels >= 0], minlength=len(entry.classes))
+        classes = [f"{label} ({count:,})" for label, count in zip(entry.classes, counts, strict=True)]
+        lines.append(f"{len(classes):,} class(es): {some_of(classes, 20)}")
+        if entry.unlabelled():
+            lines.append(f"{(labels < 0).sum():,} without a label: {some_of(entry.unlabelled())}")
+    else:
+        lines.append("no labels")
+    if entry.embedding_dim:
+        lines.append(f"embeddings of {entry.embedding_dim} numbers")
+    if entry.unreadable:
+        lines.append(f"left out {len(entry.unreadable):,} unreadable: {some_of(entry.unreadable, 50)}")
+    return "\n  ".join(lines + entry.notes)
+
+
+def _require_labels(name: str, entry: Entry, labels: np.ndarray, min_classes: int) -> None:
+    if not entry.classes:
+        raise UserError(
+            f"{name} has no labels, and this script needs them.\n"
+            "A single folder is no class. Use two or more class folders, a metadata.csv, or --label-column."
+        )
+    if entry.unlabelled():
+        raise UserError(
+            f"{(labels < 0).sum():,} image(s) in {name} have no label: {some_of(entry.unlabelled())}.\n"
+            "Move them into a class folder, give them a label in the table, or remove them."
+        )
+    present = [entry.classes[label] for label in np.unique(labels)]
+    if len(present) < min_classes:
+        raise UserError(
+            f"{name} has only the class(es) {some_of(present)}, and this script needs {min_classes} or more.\n"
+            "Add another class, or train without labels with train_dcgan.py."
+        )

@@ -1,0 +1,96 @@
+"""Serving a map-style `Dataset`, decoded lazily by workers, in the same order on any layout."""
+
+import atexit
+import random
+import signal
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from gan_common.messages import UserError
+from gan_common.training.streams import Draw, Stream
+
+
+def dataset_stream(dataset: Any, *, workers: int = 2, batch_size: int | None = None) -> Stream:
+    """Items of `dataset` (tensors, arrays or numbers, alone or in tuples and dicts), collated and on the device.
+
+    The global generators of `random`, NumPy and torch are seeded for each item from its place in the global
+    batch, so random transforms are the same on any layout.
+    """
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
+        raise UserError(f"{type(dataset).__name__} is empty or not map-style. It needs __len__ and __getitem__.")
+    loaders: dict[Draw, Iterator[Any]] = {}  # by the draw that each will give next
+
+    def stream(draw: Draw) -> Any:
+        for skipped in [each for each in loaders if each.step < draw.step]:
+            del loaders[skipped]
+        loader = loaders.pop(draw, None)
+        if loader is None:
+            plan = _plan(draw, len(dataset), batch_size or draw.layout.batch_size)
+            loader = _start_loader(dataset, plan, workers)
+        loaders[replace(draw, step=draw.step + 1)] = loader
+        return tree_map_only(Tensor, draw.to_device, _only_tensors(next(loader)))
+
+    return stream
+
+
+def _start_loader(dataset: Any, plan: Iterator[list[Any]], workers: int) -> Iterator[Any]:
+    options: dict[str, Any] = {"num_workers": workers, "worker_init_fn": _ignore_stop_signals}
+    loader: Any = iter(DataLoader(_Seeded(dataset), batch_sampler=plan, generator=torch.Generator(), **options))
+    if workers:  # at exit Python would send them SIGTERM and wait for ever
+        atexit.register(_stop_workers, weakref.ref(loader))
+    return loader
+
+
+def _stop_workers(reference: weakref.ref[Any]) -> None:
+    if (loader := reference()) is not None:
+        loader._shutdown_workers()
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """Launchers and schedulers signal every process, and the workers must last until the run has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _plan(first: Draw, length: int, batch_size: int) -> Iterator[list[Any]]:
+    for step in count(first.step):
+        draw = replace(first, step=step)
+        indices, seeds = draw.indices(length, batch_size), draw.rng("items").integers(2**32, size=batch_size)
+        yield list(zip(draw.share(indices).tolist(), draw.share(seeds).tolist(), strict=True))
+
+
+class _Seeded(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index_and_seed: tuple[int, int]) -> Any:
+        index, seed = index_and_seed
+        before = None if get_worker_info() else (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        item = self._dataset[index]
+        if before:  # with no workers, these are the script's own generators
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+            torch.set_rng_state(before[2])
+        return item
+
+
+def _only_tensors(batch: Any) -> Any:
+    for leaf in tree_leaves(batch):
+        if not isinstance(leaf, Tensor):
+            raise UserError(
+                f"The dataset's items hold a {type(leaf).__name__}, which can't be cut into micro-batches. "
+                "Return tensors, arrays or numbers only."
+            )
+    return batch

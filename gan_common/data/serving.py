@@ -1,0 +1,110 @@
+"""Serving decoded images to the training step: from the device when they fit, else from disk, a step ahead."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gan_common.augment import Warp
+from gan_common.data.image_set import ImageSet
+from gan_common.messages import UserError
+from gan_common.training.streams import Draw, Stream
+
+_SHARE_OF_FREE_GPU_MEMORY = 0.25
+_MOST_BYTES_IN_RAM = 2**28  # above this, processes share the page cache in place of holding a copy each
+_STEPS_AHEAD = 4
+
+
+def array_stream(array: np.ndarray) -> Stream:
+    """Rows of an array, such as labels or embeddings, reshuffled each epoch."""
+    rows = _Rows([array], None, None)
+    return lambda draw: rows(draw)[0]
+
+
+def image_stream(
+    data: ImageSet,
+    *,
+    flip: bool = False,
+    warp: Warp | None = None,
+    paired_with: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
+    batch_size: int | None = None,
+) -> Stream:
+    """Images in [-1, 1], reshuffled each epoch. `flip` mirrors a random half of them, and `warp` distorts each.
+
+    `paired_with` has a row for each image, such as its label; with it the stream gives (images, those rows).
+    `rows` limits the stream to those images, and `batch_size` gives it a global batch of its own.
+    """
+    if paired_with is not None and len(paired_with) != len(data):
+        raise UserError(f"paired_with has {len(paired_with)} rows for {len(data)} images. It needs one for each.")
+    served = _Rows([data.images] if paired_with is None else [data.images, paired_with], batch_size, rows)
+
+    def stream(draw: Draw) -> Tensor | tuple[Tensor, ...]:
+        def noise(purpose: str, *shape: int) -> np.ndarray:
+            return draw.share(draw.rng(purpose).random((batch_size or draw.layout.batch_size, *shape)))
+
+        pixels, *others = served(draw)
+        if flip:
+            pixels = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), pixels.flip(3), pixels)
+        images = to_unit_range(pixels)
+        if warp:
+            images = warp(images, draw.to_device(noise("warp", Warp.NOISE)))
+        return (images, *others) if others else images
+
+    return stream
+
+
+def to_unit_range(pixels: Tensor) -> Tensor:
+    return pixels.to(torch.get_default_dtype()).div_(127.5).sub_(1)
+
+
+class _Rows:
+    """This process's rows of a draw, from arrays of equal length."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], batch_size: int | None, subset: np.ndarray | None) -> None:
+        self._subset = np.arange(len(arrays[0])) if subset is None else subset
+        self._arrays = arrays
+        self._batch_size = batch_size
+        self._resident: list[Tensor] | None = None
+        self._reader: ThreadPoolExecutor | None = None
+        self._ahead: dict[Draw, Future[list[np.ndarray]]] = {}
+
+    def __call__(self, draw: Draw) -> list[Tensor]:
+        if self._resident is None and self._reader is None:
+            if sum(array.nbytes for array in self._arrays) <= _room_on(draw.device):
+                self._resident = [_copy_to(draw, array) for array in self._arrays]
+            else:
+                self._reader = ThreadPoolExecutor(_STEPS_AHEAD)
+        if self._reader is None:
+            indices = draw.to_device(self._indices(draw))
+            return [tensor.index_select(0, indices) for tensor in self._resident or []]
+        self._ahead = {each: rows for each, rows in self._ahead.items() if each.step >= draw.step}
+        for coming in (replace(draw, step=draw.step + ahead) for ahead in range(_STEPS_AHEAD + 1)):
+            if coming not in self._ahead:
+                self._ahead[coming] = self._reader.submit(self._read, coming)
+        return [draw.to_device(rows) for rows in self._ahead.pop(draw).result()]
+
+    def _indices(self, draw: Draw) -> np.ndarray:
+        return self._subset[draw.share(draw.indices(len(self._subset), self._batch_size or draw.layout.batch_size))]
+
+    def _read(self, draw: Draw) -> list[np.ndarray]:
+        indices = self._indices(draw)
+        return [np.take(np.asarray(array), indices, axis=0) for array in self._arrays]
+
+
+def _room_on(device: torch.device) -> float:
+    if device.type == "cuda":
+        return _SHARE_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(device)[0]
+    return _MOST_BYTES_IN_RAM
+
+
+def _copy_to(draw: Draw, array: np.ndarray) -> Tensor:
+    """In pieces, so that the host never holds a copy of the whole."""
+    tensor = draw.to_device(np.array(array[:1])).new_empty(array.shape)
+    rows_at_once = max(2**26 // array[:1].nbytes, 1)
+    for start in range(0, len(array), rows_at_once):
+        tensor[start : start + rows_at_once] = torch.from_numpy(np.array(array[start : start + rows_at_once]))
+    return tensor

@@ -1,0 +1,56 @@
+"""Choosing a table's label column, and reading its values as class names."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gan_common.messages import UserError
+
+_LABEL_NAMES = ("label", "labels", "class", "class_name", "category", "target")
+
+
+def plain_name(column: str) -> str:
+    return "_".join(column.casefold().replace("-", " ").split())
+
+
+def is_label_name(column: str) -> bool:
+    return plain_name(column) in _LABEL_NAMES
+
+
+def named_column(columns: Sequence[str], wanted: str, flag: str) -> str:
+    for column in sorted(columns, key=lambda column: column != wanted):
+        if plain_name(column) == plain_name(wanted):
+            return column
+    raise UserError(f"The data has no column {wanted!r} for {flag}. It has: {', '.join(columns) or 'no others'}.")
+
+
+def choose_label_column(
+    columns: Sequence[str], typed: Sequence[str], values: Callable[[str], list[Any]], wanted: str | None
+) -> tuple[str | None, list[str]]:
+    """The column and a note on the choice. Declared class labels come first, then usual names, then repeated values."""
+    if wanted is not None:
+        return named_column(columns, wanted, "--label-column"), []
+    by_name = [each for name in _LABEL_NAMES for each in typed or columns if plain_name(each) == name]
+    candidates = list(typed) or by_name or [column for column in columns if _repeats(values(column))]
+    if len(candidates) == 1:
+        return candidates[0], [] if by_name else [f"labels come from the column {candidates[0]}"]
+    if by_name:
+        return by_name[0], [f"labels come from {by_name[0]}; choose with --label-column: {', '.join(candidates)}"]
+    if candidates:
+        return None, [f"several columns could be the label; choose with --label-column: {', '.join(candidates)}"]
+    return None, [
+        f"no column looks like a label; name one with --label-column: {', '.join(columns)}"
+    ] if columns else []
+
+
+def class_name(value: Any) -> str | None:
+    """None for a missing label: an empty cell or NaN."""
+    if isinstance(value, list | dict | bytes):
+        raise UserError(f"A label must be one name or number, not {value!r:.60}. Choose another --label-column.")
+    if isinstance(value, float):
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    return None if value is None else str(value).strip() or None
+
+
+def _repeats(values: list[Any]) -> bool:
+    return all(isinstance(value, int | str | None) for value in values) and 1 < len(set(values)) <= len(values) / 2

@@ -1,0 +1,89 @@
+"""From settings to a generator and a discriminator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from gan_common.limits import Limits
+from gan_common.messages import UserError, warn
+from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
+from gan_common.models.parts import EmbeddingCode, Norm
+from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
+from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
+
+
+@dataclass(kw_only=True)
+class NetworkSettings:
+    """Which networks to train."""
+
+    architecture: Literal["dcgan", "sngan", "r3gan"] = "dcgan"
+    """dcgan; the residual pair of SNGAN; or a residual pair without normalisation, after R3GAN."""
+    image_size: int = 32
+    """32, 64, 128 or 256. Images are cropped to a square and resized."""
+    width: Annotated[int, Limits(1)] = 32
+    """Channels next to the image."""
+    latent_dim: Annotated[int, Limits(1)] = 100
+    """Length of the noise vector."""
+    g_norm: Norm | None = None
+    """Normalisation in the generator. By default batch; r3gan has none."""
+    d_norm: Norm | None = None
+    """Normalisation in dcgan's discriminator. By default batch, or none with a gradient penalty."""
+    g_spectral_norm: bool = False
+    """Spectral norm on the generator's weights."""
+    d_spectral_norm: bool = False
+    """Spectral norm on the discriminator's weights. sngan always has it."""
+
+
+def build_networks(
+    settings: NetworkSettings,
+    channels: int,
+    *,
+    classes: Sequence[str] | None = None,
+    embeddings: np.ndarray | None = None,
+    has_penalty: bool = False,
+) -> tuple[nn.Module, nn.Module]:
+    """The generator and the discriminator, conditioned on the data's `classes` or `embeddings` if either is given.
+
+    With `has_penalty`, a gradient penalty will be taken, so the discriminator has no BatchNorm unless it is asked for.
+    """
+    shape = (settings.image_size, channels, settings.width)
+    condition: dict[str, Any] = {
+        "classes": list(classes or ()),
+        "embedding_dim": 0 if embeddings is None else embeddings.shape[1],
+    }
+    g_options = (settings.latent_dim, settings.g_norm or "batch", settings.g_spectral_norm)
+    networks: tuple[nn.Module, nn.Module]
+    match settings.architecture:
+        case "dcgan":
+            if has_penalty and settings.d_norm == "batch":
+                warn("Through BatchNorm, a gradient penalty is not per sample. Consider --d-norm group or none.")
+            d_options = (settings.d_norm or ("none" if has_penalty else "batch"), settings.d_spectral_norm)
+            networks = (
+                DCGANGenerator(*shape, *g_options, **condition),
+                DCGANDiscriminator(*shape, *d_options, **condition),
+            )
+        case "sngan":
+            _refuse(settings, "d_norm")
+            networks = SNGANGenerator(*shape, *g_options, **condition), SNGANDiscriminator(*shape, **condition)
+        case "r3gan":
+            _refuse(settings, "g_norm", "d_norm", "g_spectral_norm", "d_spectral_norm")
+            networks = R3GANGenerator(*shape, settings.latent_dim, **condition), R3GANDiscriminator(*shape, **condition)
+    if embeddings is not None:
+        spread, centre = torch.std_mean(
+            torch.tensor(embeddings[:: len(embeddings) // 50_000 + 1]).double(), 0, correction=0
+        )
+        for network in networks:
+            assert isinstance(network.condition, EmbeddingCode)
+            network.condition.centre.copy_(centre)
+            network.condition.spread.copy_(spread.norm() or torch.ones(()))  # to a mean squared length of 1
+    return networks
+
+
+def _refuse(settings: NetworkSettings, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name) not in (None, "none", False):
+            raise UserError(f"--{name.replace('_', '-')} does not apply to {settings.architecture}. Leave it out.")

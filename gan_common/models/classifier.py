@@ -1,0 +1,70 @@
+"""The two players of domain adaptation. Neither takes statistics over a batch, so both domains are treated alike."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+
+from gan_common.models.parts import Rebuildable, normalisation
+from gan_common.models.pretrained import ResNetFeatures
+
+Backbone = Literal["small", "resnet18", "resnet50"]
+
+
+class Classifier(Rebuildable):
+    """Images in [-1, 1], of any size, to (logits, features). `image_size` is the size to predict at.
+
+    A ResNet starts from random weights until `load_pretrained` is called.
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        backbone: Backbone = "small",
+        image_size: int = 32,
+        channels: int = 3,
+        width: int = 32,
+    ) -> None:
+        super().__init__()
+        self.backbone = _SmallFeatures(channels, width) if backbone == "small" else ResNetFeatures(backbone)
+        self.feature_size = 4 * width if backbone == "small" else 256
+        self.neck = nn.Sequential(
+            nn.Linear(self.backbone.size, self.feature_size), nn.LayerNorm(self.feature_size), nn.ReLU()
+        )
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(self.feature_size, len(classes)))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.neck(self.backbone(images))
+        return self.head(features), features
+
+    def load_pretrained(self) -> None:
+        """Fetch the backbone's ImageNet weights, if it is one that has any."""
+        if isinstance(self.backbone, ResNetFeatures):
+            self.backbone.load_pretrained(alternative="use --backbone small")
+
+
+class DomainDiscriminator(nn.Sequential):
+    """A vector for each image to one logit: high for a source, low for the target."""
+
+    def __init__(self, inputs: int, hidden: int = 256) -> None:
+        layers = [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
+        super().__init__(*layers, nn.Linear(hidden, 1), nn.Flatten(0))
+
+
+class _SmallFeatures(nn.Sequential):
+    def __init__(self, channels: int, width: int) -> None:
+        layers: list[nn.Module] = []
+        for inputs, outputs, kernel, stride in [
+            (channels, width, 5, 2),
+            (width, width, 3, 1),
+            (width, 2 * width, 3, 2),
+            (2 * width, 2 * width, 3, 1),
+            (2 * width, 4 * width, 3, 2),
+        ]:
+            layers += [
+                nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+                normalisation("group", outputs),
+                nn.ReLU(),
+            ]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+        self.size = 4 * width * 2 * 2

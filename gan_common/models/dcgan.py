@@ -1,0 +1,101 @@
+"""The networks of Radford et al. 2016, for any power-of-two size from 32 to 256."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from gan_common.models.parts import (
+    CODE_SIZE,
+    Discriminator,
+    Modulation,
+    Norm,
+    Rebuildable,
+    add_spectral_norm,
+    condition_code,
+    doublings,
+    encode,
+    normalisation,
+)
+
+
+class DCGANGenerator(Rebuildable):
+    """Noise (N x latent_dim), and class indices or embeddings if it was built for them, to images in [-1, 1]."""
+
+    def __init__(
+        self,
+        image_size: int = 64,
+        channels: int = 3,
+        width: int = 64,
+        latent_dim: int = 100,
+        norm: Norm = "batch",
+        spectral_norm: bool = False,
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        widths, bias = _stage_widths(image_size, width)[::-1], norm == "none"
+        layers = [
+            nn.ConvTranspose2d(latent_dim, widths[0], 4, bias=bias),
+            normalisation(norm, widths[0]),
+            nn.ReLU(True),
+        ]
+        for wide, narrow in pairwise(widths):
+            layers += [nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=bias), normalisation(norm, narrow), nn.ReLU(True)]
+        self.main = _initialised([*layers, nn.ConvTranspose2d(width, channels, 4, 2, 1, bias=bias), nn.Tanh()])
+        self.condition = condition_code(classes, embedding_dim, CODE_SIZE, std=0.2)  # a larger code drowns the noise
+        self.modulations = nn.ModuleList(map(Modulation, widths if self.condition else []))
+        if spectral_norm:
+            add_spectral_norm(self.main)
+
+    def forward(self, z: Tensor, condition: Tensor | None = None) -> Tensor:
+        code, modulations, x = encode(self.condition, condition), iter(self.modulations), z[:, :, None, None]
+        for layer in self.main:
+            if code is not None and isinstance(layer, nn.ReLU):
+                x = next(modulations)(x, code)
+            x = layer(x)
+        return x
+
+
+class DCGANDiscriminator(Discriminator):
+    def __init__(
+        self,
+        image_size: int = 64,
+        channels: int = 3,
+        width: int = 64,
+        norm: Norm = "batch",
+        spectral_norm: bool = False,
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        widths, bias = _stage_widths(image_size, width), norm == "none"
+        layers = [nn.Conv2d(channels, width, 4, 2, 1, bias=bias), nn.LeakyReLU(0.2, True)]
+        for narrow, wide in pairwise(widths):
+            layers += [nn.Conv2d(narrow, wide, 4, 2, 1, bias=bias), normalisation(norm, wide), nn.LeakyReLU(0.2, True)]
+        self.main = _initialised([*layers, nn.Conv2d(widths[-1], 1, 4, bias=False)])
+        self.condition = condition_code(classes, embedding_dim, widths[-1] * 4 * 4, std=0.02)
+        if spectral_norm:
+            add_spectral_norm(self)
+
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        *body, head = self.main
+        for layer in body:
+            images = layer(images)
+        return head(images).flatten(), images.flatten(1)
+
+
+def _stage_widths(image_size: int, width: int) -> list[int]:
+    """Channels at each resolution from half the image's down to 4 x 4. They double, up to 8 times `width`."""
+    return [width * min(2**stage, 8) for stage in range(doublings(image_size))]
+
+
+def _initialised(layers: list[nn.Module]) -> nn.Sequential:
+    for layer in layers:
+        if isinstance(layer, nn.BatchNorm2d | nn.GroupNorm):
+            nn.init.normal_(layer.weight, 1.0, 0.02)
+        elif isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            nn.init.normal_(layer.weight, 0.0, 0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return nn.Sequential(*layers)

@@ -1,0 +1,100 @@
+"""Residual networks with no normalisation, after R3GAN (Huang et al. 2024). The paper's width for CIFAR-10 is 768."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from gan_common.models.parts import Discriminator, Rebuildable, condition_code, encode, residual_widths
+
+_BLOCKS_PER_STAGE = 2
+_CHANNELS_PER_GROUP = 16
+_SLOPE = 0.2
+
+
+class R3GANGenerator(Rebuildable):
+    """Noise, and a condition if it was built for one, to images. Nothing holds them inside [-1, 1]."""
+
+    def __init__(
+        self,
+        image_size: int = 32,
+        channels: int = 3,
+        width: int = 768,
+        latent_dim: int = 64,
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        widths = residual_widths(image_size, width)[::-1]
+        self.project = _scaled(nn.Linear(latent_dim, widths[0], bias=False))
+        self.condition = condition_code(classes, embedding_dim, widths[0], std=1.0)
+        self.basis = nn.Parameter(torch.randn(widths[0], 4, 4))
+        self.stages = _stages(widths, lambda: nn.Upsample(scale_factor=2, mode="bilinear"))
+        self.to_image = _scaled(nn.Conv2d(width, channels, 1, bias=False))
+
+    def forward(self, z: Tensor, condition: Tensor | None = None) -> Tensor:
+        code, weights = encode(self.condition, condition), self.project(z)
+        if code is not None:
+            weights = weights + code
+        return self.to_image(self.stages(weights[:, :, None, None] * self.basis))
+
+
+class R3GANDiscriminator(Discriminator):
+    def __init__(
+        self,
+        image_size: int = 32,
+        channels: int = 3,
+        width: int = 768,
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        widths = residual_widths(image_size, width)
+        self.from_image = _scaled(nn.Conv2d(channels, width, 1, bias=False))
+        # Two box filters make the tent filter of bilinear resampling, with a quick second derivative.
+        self.stages = _stages(widths, lambda: nn.Sequential(nn.AvgPool2d(2, 1, padding=1), nn.AvgPool2d(2)))
+        self.basis = nn.Parameter(torch.randn(widths[-1], 4, 4) / 4)
+        self.head = _scaled(nn.Linear(widths[-1], 1, bias=False))
+        self.condition = condition_code(classes, embedding_dim, widths[-1], std=widths[-1] ** -0.5)
+
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = (self.stages(self.from_image(images)) * self.basis).sum((2, 3))
+        return self.head(features).flatten(), features
+
+
+class _Block(nn.Module):
+    """An inverted bottleneck with Fixup initialisation (Zhang et al. 2019), which stands in for normalisation."""
+
+    def __init__(self, width: int, blocks_in_network: int) -> None:
+        super().__init__()
+        inner, gain = 2 * width, nn.init.calculate_gain("leaky_relu", _SLOPE) * blocks_in_network**-0.25
+        self.residual = nn.Sequential(
+            _scaled(nn.Conv2d(width, inner, 1), gain),
+            nn.LeakyReLU(_SLOPE),
+            _scaled(nn.Conv2d(inner, inner, 3, padding=1, groups=inner // math.gcd(inner, _CHANNELS_PER_GROUP)), gain),
+            nn.LeakyReLU(_SLOPE),
+            _scaled(nn.Conv2d(inner, width, 1, bias=False), gain=0.0),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.residual(x)
+
+
+def _stages(widths: list[int], resample: Callable[[], nn.Module]) -> nn.Sequential:
+    def blocks(width: int) -> list[nn.Module]:
+        return [_Block(width, _BLOCKS_PER_STAGE * len(widths)) for _ in range(_BLOCKS_PER_STAGE)]
+
+    stages = [nn.Sequential(*blocks(widths[0]))]
+    for before, after in pairwise(widths):
+        change_width = nn.Identity() if before == after else _scaled(nn.Conv2d(before, after, 1, bias=False))
+        stages.append(nn.Sequential(resample(), change_width, *blocks(after)))
+    return nn.Sequential(*stages)
+
+
+def _scaled(layer: nn.Linear | nn.Conv2d, gain: float = 1.0) -> nn.Module:
+    nn.init.normal_(layer.weight, std=gain / math.sqrt(layer.weight[0].numel()))
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,62 @@
+"""Agreement among processes. Every process must call each of these, or none."""
+
+import atexit
+import itertools
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from gan_common.messages import UserError
+
+Result = TypeVar("Result")
+
+_meetings = itertools.count()
+
+
+def _is_alone() -> bool:
+    return not (dist.is_available() and dist.is_initialized())
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    """Do `work` on the main process, and give its result or its `UserError` to all."""
+    if _is_alone():
+        return work()
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = work()
+        except UserError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def from_all(value: Result) -> list[Result]:
+    if _is_alone():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def wait_patiently() -> None:
+    """A barrier that outlasts the process group's timeout, for when one machine is still decoding or downloading."""
+    if _is_alone():
+        return
+    store, meeting = dist.distributed_c10d._get_default_store(), f"gan_common/meeting/{next(_meetings)}"
+    store.set(f"{meeting}/{dist.get_rank()}", "here")
+    store.wait([f"{meeting}/{rank}" for rank in range(dist.get_world_size())], timedelta(days=1))
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to drop the last collective's tensors, and abort the process if Python has begun to
+    shut down by then. They can't be joined while DDP holds the group (pytorch/pytorch#190489)."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        time.sleep(0.25)

@@ -1,0 +1,139 @@
+"""--profile: a few steps to warm up, a few under torch.profiler, and then some that are timed part by part."""
+
+import json
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from gan_common.files import writing
+from gan_common.messages import say, warn
+from gan_common.run.progress import WORRYING_DATA_WAIT
+
+ASIDE = "scores, pictures, saving"
+
+_WARM_STEPS, _TRACED_STEPS, _TIMED_STEPS = 5, 3, 20
+_PRODUCTS = ("aten::convolution", "aten::convolution_backward", "aten::mm", "aten::addmm", "aten::bmm")
+_LOW_PRECISIONS = {"c10::BFloat16": "bf16", "c10::Half": "fp16"}
+_GPU_BOUND = 0.6  # of a step
+
+
+class Profile:
+    """Over the first of `steps` steps, on the main process. With 0 steps it does nothing."""
+
+    def __init__(self, accelerator: Accelerator, steps: int, folder: Path) -> None:
+        if 0 < steps < 3:
+            warn("--profile needs at least 3 steps still to do, so nothing is profiled.")
+        self._accelerator, self._file = accelerator, folder / "trace.json"
+        self._is_on = steps >= 3 and accelerator.is_main_process
+        self._trace_from = min(_WARM_STEPS, steps // 3)
+        self._time_from = self._trace_from + min(_TRACED_STEPS, steps // 3)
+        self._end = min(self._time_from + _TIMED_STEPS, steps)
+        self._done, self._started = 0, 0.0
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._tracer: Any = None
+
+    @contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        if not self._is_on:
+            yield
+            return
+        started = self._now()
+        with torch.profiler.record_function(part):
+            yield
+            self._seconds[part] += self._now() - started
+
+    def count_step(self) -> None:
+        if not self._is_on:
+            return
+        self._done += 1
+        if self._done == self._trace_from:
+            self._tracer = torch.profiler.profile(record_shapes=True, acc_events=True)
+            self._tracer.start()
+        elif self._done == self._time_from:
+            self._tracer.stop()
+            with writing(self._file):
+                self._tracer.export_chrome_trace(str(self._file))
+            self._tracer, self._seconds = None, defaultdict(float)
+            self._started = self._now()
+        elif self._done == self._end:
+            self._is_on = False
+            say(self._report(self._now() - self._started))
+
+    def close(self) -> None:
+        if self._tracer is not None:
+            self._tracer.stop()
+
+    def _now(self) -> float:
+        if self._accelerator.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    def _report(self, seconds: float) -> str:
+        steps, aside = self._end - self._time_from, self._seconds.pop(ASIDE, 0.0)
+        step = (seconds - aside) / steps
+        parts = {part: each / steps for part, each in self._seconds.items()}
+        parts["the rest, such as the EMA"] = step - sum(parts.values())
+        trace = _Trace(self._file, self._time_from - self._trace_from)
+        lines = [f"\nProfile of {steps} step(s), at {1000 * step:.1f} ms each:"]
+        lines += [f"  {part:<28}{1000 * each:9.2f} ms {each / step:6.1%}" for part, each in parts.items()]
+        if self._accelerator.num_processes > 1:
+            note = "within the turns; it overlaps them, and includes waiting for other processes"
+            lines.append(f"  {'communication':<28}{1000 * trace.communication:9.2f} ms ({note})")
+        else:
+            lines.append(f"  {'communication':<28}     none (one process)")
+        if aside:
+            lines.append(f"  {ASIDE:<28}{aside:9.2f} s in all, not counted above")
+        lines += [self._precision(trace), self._limit(parts.get("data", 0.0) / step, trace.kernels / step)]
+        return "\n".join([*lines, f"Trace: {self._file} (open it in Perfetto or chrome://tracing)\n"])
+
+    def _precision(self, trace: "_Trace") -> str:
+        low = [name for kind, name in _LOW_PRECISIONS.items() if kind in trace.product_types]
+        count = sum(kind in _LOW_PRECISIONS for kind in trace.product_types)
+        if low:
+            total = len(trace.product_types)
+            return f"Low precision: {count} of {total} convolutions and matrix products ran in {' and '.join(low)}."
+        if trace.low_precision_kernels:  # a CUDA graph hides the operations, and shows only their kernels
+            return f"Low precision: {trace.low_precision_kernels} kernels with bf16 or fp16 in their names ran."
+        if not trace.product_types and self._accelerator.mixed_precision != "no":
+            return "Low precision: unknown, because the trace shows no convolution or matrix product by name."
+        if self._accelerator.mixed_precision == "no":
+            return "Low precision: none ran, and none was asked for. Try --mixed-precision bf16."
+        return "Low precision: none ran, though it was asked for. Call the Player, not a part of its network."
+
+    def _limit(self, data_share: float, gpu_share: float) -> str:
+        if data_share > WORRYING_DATA_WAIT:
+            return (
+                f"Data is the limit: it takes {data_share:.0%} of a step, and low precision can't shorten that. "
+                "Decode once with load_images, put GAN_COMMON_CACHE on a fast disk, or use more workers."
+            )
+        if self._accelerator.device.type == "cuda" and gpu_share < _GPU_BOUND:
+            return (
+                f"Launching kernels is the limit, not data or compute: the GPU works for {gpu_share:.0%} of a step, "
+                "so low precision will gain little. That is what --compile and larger batches help with."
+            )
+        return "Compute is the limit, not data. Low precision helps if the device has instructions for it."
+
+
+class _Trace:
+    """What a saved trace shows. Times are seconds a step."""
+
+    def __init__(self, file: Path, steps: int) -> None:
+        events = [each for each in json.loads(file.read_bytes())["traceEvents"] if "dur" in each]
+        turns = [(each["ts"], each["ts"] + each["dur"]) for each in events if each["name"].endswith("'s turn")]
+        events = [each for each in events if any(start <= each["ts"] <= stop for start, stop in turns)]
+        kernels = [each for each in events if each.get("cat") == "kernel"]
+        sending = [each for each in events if each["name"].startswith("gloo:")]
+        sending += [each for each in kernels if each["name"].startswith("nccl")]
+        self.kernels = sum(each["dur"] for each in kernels) / steps / 1e6
+        self.communication = sum(each["dur"] for each in sending) / steps / 1e6
+        self.low_precision_kernels = sum(
+            bool(re.search("f16|fp16|float16|half", each["name"], re.I)) for each in kernels
+        )
+        self.product_types = [each["args"]["Input type"][0] for each in events if each["name"] in _PRODUCTS]

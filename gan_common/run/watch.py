@@ -1,0 +1,94 @@
+"""The reasons to stop early: a signal, updates that keep failing, or replicas that have drifted apart."""
+
+import signal
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from accelerate import Accelerator
+
+from gan_common.messages import UserError, some_of
+from gan_common.processes import from_all
+from gan_common.training import Player
+
+_STEPS_BETWEEN_LOOKS = 10  # each look waits for the device
+_SECONDS_BETWEEN_LOOKS = 2
+_MOST_SKIPS_IN_A_ROW = 40  # fp16 may need 16 at the start, to halve its way down to a scale that fits
+_SMALLEST_LOSS_SCALE = 2**-10
+
+
+class Watch:
+    def __init__(self, accelerator: Accelerator, players: Mapping[str, Player]) -> None:
+        self._accelerator = accelerator
+        self._players = players
+        self._signal = 0
+        self._next_look = 0
+        self._last_look: tuple[int, float] | None = None
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            self._signal = number
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def agreed_signal(self, step: int) -> int:
+        """The signal that any process has had, or 0. All of them get the same answer at the same step."""
+        if self._accelerator.num_processes == 1:
+            return self._signal
+        if step < self._next_look:
+            return 0
+        # Slow steps are looked between more often, to save within the launcher's grace.
+        (last_step, last_time), self._last_look = self._last_look or (step - 1, 0.0), (step, time.monotonic())
+        milliseconds = int(1000 * min((time.monotonic() - last_time) / (step - last_step), _SECONDS_BETWEEN_LOOKS))
+        news = torch.tensor([self._signal, milliseconds], device=self._accelerator.device)
+        torch.distributed.all_reduce(news, torch.distributed.ReduceOp.MAX)
+        number, milliseconds = news.tolist()
+        self._next_look = step + min(1000 * _SECONDS_BETWEEN_LOOKS // max(milliseconds, 1), _STEPS_BETWEEN_LOOKS)
+        return number
+
+    def require_fit_to_save(self, step: int) -> None:
+        """Every replica of every parameter must be finite and the same."""
+        parameters = {
+            f"{name}.{key}": each.detach().cpu().reshape(-1)
+            for name, player in self._players.items()
+            for key, each in player.network.named_parameters()
+        }
+        mine = {
+            key: (zlib.crc32(each.view(torch.uint8).numpy().data), bool(each.isfinite().all()))
+            for key, each in parameters.items()
+        }
+        replicas = from_all(mine)
+        if broken := [key for key in mine if not all(replica[key][1] for replica in replicas)]:
+            raise UserError(
+                f"Stopped at step {step} without saving: {some_of(broken)} are not finite. Earlier checkpoints are "
+                "intact.\nTry a lower learning rate, and look for code that changes weights outside a turn."
+            )
+        if drifted := [key for key in mine if len({replica[key] for replica in replicas}) > 1]:
+            raise UserError(
+                f"Stopped at step {step} without saving: the processes have drifted apart in {some_of(drifted)}.\n"
+                "Change weights only in turns, and call the Player there, not its plain network."
+            )
+
+    def require_healthy(self, step: int) -> None:
+        for name, player in self._players.items() if step % _STEPS_BETWEEN_LOOKS == 0 else ():
+            skips, scale = int(player._updater.skipped_in_a_row), player._updater.scaler.get_scale()
+            if skips >= _MOST_SKIPS_IN_A_ROW or scale < _SMALLEST_LOSS_SCALE:
+                cause = (
+                    f"loss scale has collapsed to {scale:.0e}"
+                    if scale < 1
+                    else f"last {skips} gradients were not finite"
+                )
+                raise UserError(
+                    f"Stopped at step {step}: {name}'s {cause}. No such update reached the weights.\n"
+                    "Try a lower learning rate or gradient clipping, or --mixed-precision bf16 in place of fp16."
+                )

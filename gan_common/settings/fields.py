@@ -1,0 +1,99 @@
+"""The settings that every training script has, and which settings make up a recipe."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+from gan_common.limits import Limits
+
+Count = Annotated[int, Limits(1)]
+"""A setting that is a whole number from 1 up."""
+
+
+def option(default: Any) -> Any:
+    """A setting that is no part of the recipe: it may change when a run continues."""
+    return field(default=default, metadata={"option": True})
+
+
+@dataclass(kw_only=True)
+class _Length:
+    """Batch, steps and seed."""
+
+    batch_size: Count = 64
+    """The global batch: images per update, over all processes and accumulation steps."""
+    steps: Count = 3000
+    """Updates of the generator."""
+    seed: int = 0
+    """Decides the initial weights, the data order and all noise."""
+    norm_group: Count = 8
+    """Samples that share BatchNorm statistics. The batch is dealt out in whole groups."""
+
+
+@dataclass(kw_only=True)
+class _Computing:
+    """Memory and speed."""
+
+    accumulation_steps: Count = option(1)
+    """Micro-batches per process and update. More saves memory and gives the same run."""
+    mixed_precision: Literal["no", "fp16", "bf16"] | None = option(None)
+    """By default, the launcher's."""
+    compile: bool = option(False)
+    """Compile the networks with torch.compile, where that is safe. The first steps take a while."""
+    deterministic: bool = option(False)
+    """Ask a GPU for repeatable kernels, which are slower."""
+    profile: bool = option(False)
+    """Time the first steps, say where the time goes, and save a trace. Training goes on."""
+
+
+@dataclass(kw_only=True)
+class _Keeping:
+    """The run folder."""
+
+    output_dir: str | None = option(None)
+    """The run folder. A run that is already there is continued. By default, a new folder under runs/."""
+    log_every: int = option(50)
+    """Steps between logged losses; 0 for none."""
+    checkpoint_every: int = option(500)
+    """Steps between checkpoints; 0 for none."""
+
+
+@dataclass(kw_only=True)
+class WandbSettings:
+    """Weights & Biases."""
+
+    wandb: Literal["auto", "online", "offline", "disabled"] = option("auto")
+    """auto is online if you are logged in to W&B, else offline."""
+    wandb_project: str | None = option(None)
+    """By default WANDB_PROJECT, or gan-common."""
+    wandb_entity: str | None = option(None)
+    """The team or user. By default WANDB_ENTITY, or your account's."""
+    wandb_name: str | None = option(None)
+    """By default WANDB_NAME, or the run folder's name."""
+    wandb_group: str | None = option(None)
+    """By default WANDB_RUN_GROUP, or the script's name and the recipe's hash."""
+    wandb_tags: tuple[str, ...] = option(())
+    """By default WANDB_TAGS."""
+    wandb_artifact: bool = option(False)
+    """Log the export as an artifact at the end."""
+
+
+@dataclass(kw_only=True)
+class RunSettings(WandbSettings, _Keeping, _Computing, _Length):
+    """Subclass this in a script. A setting that the script adds is part of the recipe, unless it is an `option`."""
+
+
+def split_settings(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The recipe and the options. An option stays one when a script gives it another default."""
+    declared = [
+        each for base in type(settings).__mro__ if hasattr(base, "__dataclass_fields__") for each in fields(base)
+    ]
+    names = {each.name for each in declared if each.metadata.get("option")}
+    values = json.loads(json.dumps(asdict(settings), default=str))  # as they will read back from config.json
+    return (
+        {name: value for name, value in values.items() if name not in names},
+        {name: value for name, value in values.items() if name in names},
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

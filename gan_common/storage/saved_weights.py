@@ -1,0 +1,97 @@
+"""Reading weights from an export, a run, a checkpoint or someone else's state dict, without unpickling code."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gan_common.messages import UserError, first_line
+from gan_common.storage.checkpoints import load_checkpoint, load_newest_checkpoint
+from gan_common.storage.export import export_description
+from gan_common.storage.folder import read_config
+
+_WRAPPERS = ("module", "_orig_mod")
+_SPECTRAL_SPELLINGS = ("parametrizations.weight.original", "weight_orig")
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    tensors: dict[str, Tensor]  # by `plain_key`, with the keys of nested dicts joined by dots
+    classes: list[str] | None  # where the file knows them
+
+
+def plain_key(key: str) -> str:
+    """The name that a tensor has without DDP, torch.compile and spectral norm."""
+    key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return next((key.removesuffix(each) + "weight" for each in _SPECTRAL_SPELLINGS if key.endswith(each)), key)
+
+
+def read_weights(path: Path) -> SavedWeights:
+    if not path.exists():
+        raise UserError(
+            f"There is no file or folder {str(path)!r} for --init-from. Pass a run, an export or a state dict."
+        )
+    try:
+        state, classes = _read_folder(path) if path.is_dir() else _read_file(path)
+    except UserError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} holds more than plain tensors, and loading it could run code, so it was not loaded.\n"
+            "Where you trust it, load it yourself and save only the network's state_dict()."
+        ) from error
+    except Exception as error:  # a damaged file makes the readers raise almost anything
+        raise UserError(
+            f"Can't read weights from {path}: {first_line(error)}. Check or copy the file again."
+        ) from error
+    return SavedWeights({plain_key(key): tensor for key, tensor in _flatten(state, "")}, classes)
+
+
+def _read_folder(path: Path) -> tuple[Any, list[str] | None]:
+    if (path / "model.safetensors").exists():
+        return _read_file(path / "model.safetensors")
+    if not (path / "config.json").exists():
+        raise UserError(f"{path} is neither a run nor an export. Pass one of those, or a file of weights.")
+    step, state = load_newest_checkpoint(path / "checkpoints")
+    if step < (export_description(path / "export") or {}).get("step", 0):
+        return _read_folder(path / "export")
+    if not state:
+        raise UserError(f"The run {path} has no checkpoint or export yet. Let it train on first.")
+    return _networks(state), _classes_of_run(path)
+
+
+def _read_file(path: Path) -> tuple[Any, list[str] | None]:
+    if path.suffix != ".safetensors":
+        return torch.load(path, map_location="cpu", weights_only=True), None
+    with safe_open(path, "pt") as file:
+        is_checkpoint = "outline" in (file.metadata() or {})
+    if is_checkpoint:
+        return _networks(load_checkpoint(path)[1]), _classes_of_run(path.absolute().parent.parent)
+    beside = path.with_name("config.json")
+    is_export = path.name == "model.safetensors" and beside.exists() and b'"format_version"' in beside.read_bytes()
+    description = export_description(path.parent) if is_export else None
+    return load_file(path), ((description or {}).get("arguments") or {}).get("classes")
+
+
+def _networks(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: each["network"] for name, each in state.items() if "network" in each}
+
+
+def _classes_of_run(path: Path) -> list[str] | None:
+    if not (path / "config.json").exists():
+        return None
+    return read_config(path / "config.json")["facts"].get("data", {}).get("classes")
+
+
+def _flatten(value: Any, key: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield key.removeprefix("."), value
+    elif isinstance(value, dict | list | tuple):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(each, f"{key}.{name}")

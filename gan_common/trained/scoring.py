@@ -1,0 +1,125 @@
+"""Every score of a generator or a set of images, with the processes of a launch sharing the work."""
+
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from gan_common.data.sources.finding import could_be_hub_id
+from gan_common.evaluation.extractors import extractor_name, load_extractor
+from gan_common.evaluation.features import CHUNK, real_features, real_subset, shared_rows
+from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
+from gan_common.evaluation.pictures import nearest_grid
+from gan_common.files import encoded, new_folder, write_atomically, write_json, writing
+from gan_common.messages import UserError, progress_bar, say, warn
+from gan_common.processes import on_main, wait_patiently
+from gan_common.run import RunSettings, accelerator_options
+from gan_common.run.launch import check_launch
+from gan_common.trained.subjects import Subject, SubjectSettings, generator_subject, images_subject
+
+_FORMAT_VERSION = 1
+_SAMPLES_IN_PAPERS = 50_000
+_NEAREST_ROWS = 12
+
+
+@dataclass(kw_only=True)
+class ScoreSettings(SubjectSettings):
+    """How to score."""
+
+    eval_real_samples: int | None = None
+    """Real images to score against, up to all there are. By default as many as training took, or as are scored."""
+    fid_features: Literal["auto", "inception", "resnet18"] = "auto"
+    """auto takes the run's, or else Inception on a GPU and ResNet-18 elsewhere."""
+    inception_weights: str | None = None
+    """A file with torch-fidelity's Inception weights, in place of its download."""
+    output_dir: Path | None = None
+    """Where scores.json and nearest.png go. By default, a new folder under evaluations/."""
+
+
+@torch.no_grad()
+def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
+    """Score a run, an export or a source of images. Every process calls it, and the main one gets scores.json."""
+    accelerator = Accelerator(**accelerator_options(RunSettings(mixed_precision="no")))
+    check_launch(accelerator)
+    device, folder = accelerator.device, settings.output_dir and settings.output_dir.expanduser()
+    scored = (generator_subject if _is_model(subject) else images_subject)(subject, settings, device)
+    real_count = settings.eval_real_samples
+    if real_count is None:
+        real_count = scored.earlier.get("real_samples") if settings.eval_samples is None else None
+    real_rows = real_subset(scored.real, max(scored.count if real_count is None else real_count, 0))
+    _judge_counts(scored, len(real_rows))
+    name = extractor_name(settings.fid_features, settings.inception_weights, scored.earlier.get("extractor"), device)
+    extractor = load_extractor(name, settings.inception_weights or scored.earlier.get("file"), device)
+    if scored.earlier.get("extractor") == name and scored.earlier["extractor_weights"] != extractor.weights:
+        warn("Training scored with other weights in the extractor, so the score will differ from the logged one.")
+    if name != "inception":
+        warn("ResNet-18's scores are cheap stand-ins, and compare with no paper's. Use --fid-features inception.")
+    wait_patiently()
+    on_main(lambda: _require_free(folder, scored))
+
+    say(f"Scoring {scored.count:,} images against {len(real_rows):,} real ones, with {name}.")
+    real = real_features(accelerator, extractor, scored.real, real_rows)
+    with progress_bar(total=scored.count, leave=False, disable=None if accelerator.is_main_process else True) as bar:
+
+        def extract(start: int, stop: int) -> Tensor:
+            bar.update(start - bar.n)
+            return extractor(scored.pixels(start, stop))
+
+        generated = shared_rows(accelerator, scored.count, extract)
+    is_main = accelerator.is_main_process
+    accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
+    if not is_main:
+        return None
+
+    protocol = {
+        "scored": subject,
+        **scored.protocol,
+        "data_fingerprint": scored.real._fingerprint,
+        "image_size": scored.real.images.shape[-1],
+        **extractor.protocol(scored.count, len(real_rows)),
+        "torch_fidelity": metadata.version("torch-fidelity"),
+    }
+    result = {"format_version": _FORMAT_VERSION, **all_scores(generated, real, extractor), "protocol": protocol}
+    folder = folder or new_folder(Path("evaluations"), "scores")
+    write_json(folder / "scores.json", result)
+    samples = scored.pixels(0, min(CHUNK, scored.count))[:_NEAREST_ROWS]
+    write_atomically(folder / "nearest.png", encoded(nearest_grid(samples, scored.real.images)))
+    say(f"Wrote scores.json and nearest.png (each row: a sample, then its nearest real images) to {folder}")
+    return result
+
+
+def _is_model(subject: str) -> bool:
+    path = Path(subject).expanduser()
+    if not path.exists():
+        return could_be_hub_id(subject)
+    return (path / "config.json").exists() and any(
+        (path / name).exists() for name in ("model.safetensors", "metrics.jsonl")
+    )
+
+
+def _judge_counts(scored: Subject, real: int) -> None:
+    counts = f"{scored.count:,} scored and {real:,} real images"
+    if min(scored.count, real) < FEWEST_FOR_ALL_SCORES:
+        raise UserError(
+            f"{counts} are too few: each side needs {FEWEST_FOR_ALL_SCORES}. Raise --eval-samples, or add images."
+        )
+    if scored.count < _SAMPLES_IN_PAPERS or real < min(len(scored.real), _SAMPLES_IN_PAPERS):
+        warn(
+            f"{counts} are too few to compare with papers, because small samples inflate the distance. "
+            f"Papers take --eval-samples {_SAMPLES_IN_PAPERS} --eval-real-samples {len(scored.real)}."
+        )
+
+
+def _require_free(folder: Path | None, scored: Subject) -> None:
+    target = (folder or Path("evaluations")).resolve()
+    if any(target.is_relative_to(path) for path in scored.paths):
+        raise UserError(f"{target} is inside the data, where nearest.png would count as an image. Pass --output-dir.")
+    if folder:
+        if any((folder / name).exists() for name in ("scores.json", "nearest.png")):
+            raise UserError(f"{folder} holds scores already. Choose another --output-dir.")
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,48 @@
+"""torch.compile for a player's network, except where it would be wrong."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gan_common.messages import say
+from gan_common.training.layers import KeyedDropout
+
+# All players' networks may share one compiled function, with a variant for each shape, frozen and learning.
+_MOST_VARIANTS = 64
+
+
+class Compiled:
+    """Compiles in place, so that DDP, checkpoints and exports see the plain module, and copies of it are eager."""
+
+    def __init__(self, name: str, network: nn.Module, cuda_graphs: bool) -> None:
+        self._name, self._has_said = name, False
+        if any(isinstance(layer, KeyedDropout) and layer.training and layer.p for layer in network.modules()):
+            say(f"{name} stays eager: its dropout is keyed by place in the batch, which a compiled graph can't follow.")
+            self._has_said = True
+            return
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+        # Compiling the module itself would skip one that is torch's own, such as an nn.Sequential.
+        network._compiled_call_impl = torch.compile(
+            _call_of(network), dynamic=False, mode="reduce-overhead" if cuda_graphs else None
+        )
+        say(f"{name} is compiled{', with CUDA graphs' * cuda_graphs}. The first steps take a while.")
+
+    def while_learning(self, inputs: Any) -> AbstractContextManager[Any]:
+        """An input that requires grad is how a gradient penalty looks, and compiled graphs have no double backward."""
+        if not any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(inputs)):
+            return nullcontext()
+        if not self._has_said:
+            say(f"{self._name} stays eager where its input requires grad: a gradient penalty can't be compiled.")
+            self._has_said = True
+        return torch.compiler.set_stance("force_eager")
+
+
+def is_compilers(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def _call_of(network: nn.Module) -> Any:
+    return lambda *args, **kwargs: network._call_impl(*args, **kwargs)

@@ -1,0 +1,87 @@
+"""Making a plain network independent of the layout, and measuring what it needs for inference."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from gan_common.messages import say, warn
+from gan_common.training.layers import REPLACEMENTS, GroupedBatchNorm, KeyedDropout
+from gan_common.training.spectral import hold_spectral_norms, iterate_spectral_norms, spectral_norms
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_ITERATIONS_TO_SETTLE = 30
+
+
+def layout_safe(network: Network, norm_group: int) -> Network:
+    """Convert BatchNorm, dropout and spectral norm in place, say what changed, and name what can't be converted."""
+    changes: Counter[str] = Counter()
+    title = type(network).__name__
+    for name, layer in network.named_modules():
+        if type(layer) in REPLACEMENTS:
+            layer.__class__ = REPLACEMENTS[type(layer)]
+            if isinstance(layer, GroupedBatchNorm):
+                layer.group_size = norm_group
+                changes[
+                    f"BatchNorm in groups of {norm_group}" if layer.uses_batch_statistics else "frozen BatchNorm"
+                ] += 1
+            else:
+                changes["dropout keyed by place in the batch"] += 1
+        elif _depends_on_layout(layer):
+            warn(
+                f"{title}.{name} ({type(layer).__name__}) uses batch statistics or draws random numbers, and can't be "
+                "converted. In train mode it makes the run depend on the layout: use nn.BatchNorm* or nn.Dropout*."
+            )
+    if held := hold_spectral_norms(network):
+        changes["spectral norm iterated once per update"] = held
+    if changes:
+        say(f"{title}: " + ", ".join(f"{count} x {change}" for change, count in changes.items()))
+    return network
+
+
+def needs_converting(network: nn.Module) -> bool:
+    return any(type(layer) in REPLACEMENTS and layer.training for layer in network.modules()) or any(
+        module.training and norm.n_power_iterations for module, norm in spectral_norms(network)
+    )
+
+
+def group_size(networks: Iterable[nn.Module]) -> int:
+    """The fewest samples that must stay together for these networks."""
+    layers = [layer for network in networks for layer in network.modules() if isinstance(layer, GroupedBatchNorm)]
+    return math.lcm(*(layer.group_size for layer in layers if layer.uses_batch_statistics))
+
+
+@torch.no_grad()
+def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]]) -> None:
+    """Fit spectral norms and BatchNorm statistics to the present weights, and switch to eval mode.
+
+    Layers that are in eval mode already, such as a pretrained backbone's, keep what they have.
+    """
+    iterate_spectral_norms(network, _ITERATIONS_TO_SETTLE)
+    norms = [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    network.eval()
+    for norm in norms:
+        norm.reset_running_stats()
+        vars(norm).update(training=True, measuring=True, momentum=None)  # no momentum: a plain average
+    for arguments in inputs if norms else ():
+        network(*arguments)
+    for norm in norms:
+        vars(norm).update(training=False, measuring=False)
+
+
+def _depends_on_layout(layer: nn.Module) -> bool:
+    if isinstance(layer, GroupedBatchNorm | KeyedDropout):
+        return False
+    if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+        return layer.dropout > 0
+    return (
+        isinstance(layer, _BatchNorm | _DropoutNd | nn.RReLU | nn.FractionalMaxPool2d | nn.FractionalMaxPool3d)
+        or (isinstance(layer, _NormBase) and layer.track_running_stats)
+        or type(layer).__name__ in ("StochasticDepth", "DropPath")
+    )

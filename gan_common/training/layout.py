@@ -1,0 +1,97 @@
+"""Dealing the groups of a global batch to processes and micro-batches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from gan_common.messages import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One process's view of the global batch, which is a row of equal groups that are never split."""
+
+    batch_size: int
+    group_size: int = 1
+    processes: int = 1
+    rank: int = 0
+    accumulation_steps: int = 1
+
+    def __post_init__(self) -> None:
+        sizes = [size for size in range(1, self.batch_size + 1) if self.batch_size % size == 0]
+        if self.group_size not in sizes:
+            raise UserError(
+                f"--batch-size {self.batch_size} is not a whole number of BatchNorm groups of {self.group_size}.\n"
+                f"Use a multiple of {self.group_size}, or --norm-group {' or '.join(map(str, sizes))}."
+            )
+        if self.processes > self.groups:
+            fixes = [f"at most {self.groups} processes", f"--batch-size {self.processes * self.group_size}"]
+            fixes += [f"--norm-group {size}" for size in sizes if size * self.processes <= self.batch_size][-1:]
+            raise UserError(
+                f"{self.processes} processes can't share a batch of {self.batch_size}: it splits into "
+                f"{self.groups} group(s) of {self.group_size} and no further.\n"
+                f"Use {', or '.join(fixes)}. Only the first keeps the recipe."
+            )
+
+    @property
+    def groups(self) -> int:
+        return self.batch_size // self.group_size
+
+    @property
+    def share(self) -> range:
+        """The groups that this process computes."""
+        return _deal(range(self.groups), self.processes)[self.rank]
+
+    @property
+    def micro_batches(self) -> list[range]:
+        return _deal(self.share, min(self.accumulation_steps, len(self.share)))
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether any process has more than one micro-batch."""
+        return self.accumulation_steps > 1 and self.groups > self.processes
+
+    def memory_advice(self) -> str:
+        most = math.ceil(self.groups / self.processes)  # groups on any one process
+        at_once = math.ceil(most / self.accumulation_steps)
+        if at_once > 1:
+            steps = math.ceil(most / (at_once // 2))
+            return f"Use --accumulation-steps {steps} (at most {most}). The run will be the same, and can be continued."
+        smaller_group = "a smaller --norm-group, " if self.group_size > 1 else ""
+        return (
+            f"A micro-batch is one group of {self.group_size} already, so the batch can't be split further.\n"
+            f"Try --mixed-precision bf16, or change the recipe: {smaller_group}a smaller --width or --image-size."
+        )
+
+    def rows(self, batch_size: int) -> slice:
+        """This process's rows of a stream that has `batch_size` rows in the global batch."""
+        per_group, remainder = divmod(batch_size, self.groups)
+        if remainder or per_group < 1:
+            fits = [count * self.groups for count in (per_group, per_group + 1) if count > 0]
+            raise UserError(
+                f"A source's batch of {batch_size} can't be spread evenly over the {self.groups} groups of the "
+                f"global batch. Use {' or '.join(map(str, fits))}."
+            )
+        return slice(self.share.start * per_group, self.share.stop * per_group)
+
+
+def group_for_sources(batch_size: int, source_sizes: Sequence[int], shares: int) -> int:
+    """The smallest group of the main batch that can be joined by an equal part of each source's batch."""
+    groups = math.gcd(batch_size, *source_sizes)
+    if groups < min(shares, batch_size):
+        unit = next(count for count in range(min(shares, batch_size), batch_size + 1) if batch_size % count == 0)
+        fitting = " ".join(str(max(round(size / unit), 1) * unit) for size in source_sizes)
+        raise UserError(
+            f"A batch of {batch_size} with source batches of {' '.join(map(str, source_sizes))} divides into only "
+            f"{groups} equal group(s), and this layout has {shares} shares to fill.\n"
+            f"Use source batch sizes such as {fitting}, or fewer processes and accumulation steps."
+        )
+    return batch_size // groups
+
+
+def _deal(groups: range, hands: int) -> list[range]:
+    """Consecutive runs whose lengths differ by at most one, longest first."""
+    each, extra = divmod(len(groups), hands)
+    edges = [hand * each + min(hand, extra) for hand in range(hands + 1)]
+    return [groups[start:stop] for start, stop in pairwise(edges)]

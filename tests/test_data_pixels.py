@@ -112,3 +112,15 @@ def test_deep_images_that_use_little_of_their_range_are_pointed_out(capsys):
     assert "almost black" in capsys.readouterr().out
     load({"bright.png": 200})
     assert "almost black" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [(4, 10), (10, 4)])
+def test_images_load_at_a_height_and_a_width(size):
+    grey = np.add.outer(10 * np.arange(10), np.arange(10)).astype(np.uint8)
+    folder = write_images("data", {"0.png": grey, "1.png": np.dstack([grey, grey // 2, grey // 3])})
+    top, left = ((10 - side) // 2 for side in size)
+    centre = grey[top : top + size[0], left : left + size[1]]
+    assert np.array_equal(load_images(folder, size).images, [[centre] * 3, [centre, centre // 2, centre // 3]])
+    assert load_images(folder, (4, 4)).fingerprint == load_images(folder, 4).fingerprint
+    with pytest.raises(UserError, match="height, width"):
+        load_images(folder, (3, *size))

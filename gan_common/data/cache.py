@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from gan_common.data.decoding import DARK, decode
 from gan_common.data.embeddings import EmbeddingWriter
+from gan_common.data.pixels import Size
 from gan_common.data.sources.image_files import readable_formats
 from gan_common.data.sources.listing import Selection, Source, natural_key
 from gan_common.data.sources.trees import Stamp, stamp
@@ -41,7 +42,7 @@ class Entry:
 
 
 def cached_images(
-    name: str, source: Source, selection: Selection, size: int, channels: int | None, max_unreadable: float
+    name: str, source: Source, selection: Selection, size: Size, channels: int | None, max_unreadable: float
 ) -> tuple[np.ndarray, np.ndarray | None, Entry]:
     """The images and any embeddings, mapped from disk, and what else is known of them."""
     folder = cache_folder("images") / digest(str(source.path or name), asdict(selection), size, channels)
@@ -84,7 +85,7 @@ def _build(
     name: str,
     source: Source,
     selection: Selection,
-    size: int,
+    size: Size,
     channels: int | None,
     max_unreadable: float,
 ) -> Entry:
@@ -108,7 +109,7 @@ def _build(
     entry = Entry(
         format_version=_FORMAT_VERSION,
         identity=identity,
-        shape=[len(decoded.names), decoded.channels, size, size],
+        shape=[len(decoded.names), decoded.channels, *size],
         fingerprint=decoded.fingerprint,
         embedding_dim=embeddings.length,
         classes=classes,

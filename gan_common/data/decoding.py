@@ -1,6 +1,7 @@
 """Decoding a listing in parallel into one file of pixels, with little of it in memory at a time."""
 
 import hashlib
+import math
 import os
 import shutil
 import warnings
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from gan_common.data.pixels import MAX_PIXELS, to_pixels
+from gan_common.data.pixels import MAX_PIXELS, Size, to_pixels
 from gan_common.data.sources.image_files import explain_failure, readable_formats
 from gan_common.data.sources.listing import Item, Listing
 from gan_common.messages import UserError, progress_bar, some_of
@@ -41,14 +42,14 @@ class Decoded:
 def decode(
     listing: Listing,
     file: Path,
-    size: int,
+    size: Size,
     channels: int | None,
     max_unreadable: float,
     on_kept: Callable[[Item], None] | None,
 ) -> Decoded:
     """Images are written as grey until one in colour turns up."""
     decoded, fingerprint = Decoded(channels or 1), hashlib.sha256()
-    _require_space(file.parent, listing.count * decoded.channels * size**2)
+    _require_space(file.parent, listing.count * decoded.channels * math.prod(size))
     with (
         warnings.catch_warnings(),
         file.open("wb") as output,
@@ -62,13 +63,13 @@ def decode(
                 continue
             if len(pixels) > decoded.channels:
                 output.flush()
-                _require_space(file.parent, (3 * listing.count - len(decoded.names)) * size**2)
+                _require_space(file.parent, (3 * listing.count - len(decoded.names)) * math.prod(size))
                 _widen_to_colour(file, len(decoded.names), size)
                 output.seek(0, os.SEEK_END)
                 decoded.channels = 3
             if decoded.brightest < DARK:
                 decoded.brightest = max(decoded.brightest, int(pixels.max()))
-            content = np.broadcast_to(pixels, (decoded.channels, size, size)).tobytes()
+            content = np.broadcast_to(pixels, (decoded.channels, *size)).tobytes()
             output.write(content)
             fingerprint.update(content)
             decoded.names.append(item.name)
@@ -89,7 +90,7 @@ def require_readable(unreadable: list[str], count: int, max_share: float) -> Non
         )
 
 
-def _in_parallel(items: Iterable[Item], size: int, channels: int | None) -> Generator[Outcome, None, None]:
+def _in_parallel(items: Iterable[Item], size: Size, channels: int | None) -> Generator[Outcome, None, None]:
     """Threads will do, because Pillow decodes and resizes without the interpreter lock."""
     readable_formats()  # registers the decoders before the threads need them
     threads, remaining = min(os.cpu_count() or 1, _MOST_THREADS), iter(items)
@@ -105,7 +106,7 @@ def _in_parallel(items: Iterable[Item], size: int, channels: int | None) -> Gene
         pool.shutdown(cancel_futures=True)
 
 
-def _decode_each(items: list[Item], size: int, channels: int | None) -> list[Outcome]:
+def _decode_each(items: list[Item], size: Size, channels: int | None) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for item in items:
         try:
@@ -120,13 +121,13 @@ def _decode_each(items: list[Item], size: int, channels: int | None) -> list[Out
     return outcomes
 
 
-def _widen_to_colour(file: Path, count: int, size: int) -> None:
+def _widen_to_colour(file: Path, count: int, size: Size) -> None:
     """Repeat each grey plane three times, in place, from the last to the first."""
     with file.open("r+b") as planes:
         for index in reversed(range(count)):
-            planes.seek(index * size**2)
-            plane = planes.read(size**2)
-            planes.seek(3 * index * size**2)
+            planes.seek(index * math.prod(size))
+            plane = planes.read(math.prod(size))
+            planes.seek(3 * index * math.prod(size))
             planes.write(3 * plane)
 
 

@@ -13,6 +13,7 @@ from gan_common.data.load import DataSettings, load_images
 from gan_common.data.sources.listing import natural_key
 from gan_common.limits import Limits
 from gan_common.messages import UserError, say, some_of
+from gan_common.settings.fields import location
 from gan_common.training.streams import keyed_rng
 
 Value = TypeVar("Value")
@@ -25,11 +26,11 @@ _MOST_HELD_OUT = 2000
 class DomainSettings(DataSettings):
     """Which data to adapt from and to."""
 
-    source: tuple[str, ...] = ()
+    source: tuple[str, ...] = location(())
     """One or more labelled sources. By default mnist-sample, and then the target is uci-digits-train."""
-    target: str | None = None
+    target: str | None = location(None)
     """The unlabelled images to adapt to. Any labels that they have are used for reporting alone."""
-    target_test: str | None = None
+    target_test: str | None = location(None)
     """Labelled target images to report accuracy on. By default, the target itself if it has labels."""
     target_test_split: str | None = None
     """The split of --target-test to read. By default its test split, if it has one."""
@@ -59,21 +60,29 @@ class Domains:
     """What `load_domains` returns. The lists have an entry for each source."""
 
     classes: list[str]
+    """The names of all the sources' classes."""
     channels: int
+    """1 for grey and 3 for colour, in every domain."""
     sources: list[Part]
+    """The images to train on. Each part has its `data`, the `rows` of it to use, and `labels` for all of it."""
     held_out: list[Part]
+    """The sources' images that are kept out of training, to measure accuracy on."""
     batch_sizes: list[int]
+    """Each source's global batch."""
     weights: list[float]
+    """The weight of each source's mean loss."""
     target: Part | None
-    """Without labels, and in an order that does not depend on them."""
+    """The images to adapt to, without labels, and in an order that does not depend on them."""
     test: Part | None
     """The target images that have a label to report on."""
 
     @property
-    def _paths(self) -> list[Path]:
-        return [path for part in (*self.sources, self.target, self.test) if part for path in part.data._paths]
+    def paths(self) -> list[Path]:
+        """The local files or folders that the domains were read from."""
+        return [path for part in (*self.sources, self.target, self.test) if part for path in part.data.paths]
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
+        """What identifies this data. A run that tracks it continues only on data with the same description."""
         tests = {"target": self.target, "target test": self.test}
         return {
             "classes": self.classes,
@@ -81,14 +90,20 @@ class Domains:
             **{
                 f"source {index} {key}": value
                 for index, part in enumerate(self.sources)
-                for key, value in part.data._describe().items()
+                for key, value in part.data.describe().items()
             },
-            **{f"{name} fingerprint": part and part.data._fingerprint for name, part in tests.items()},
+            **{f"{name} fingerprint": part and part.data.fingerprint for name, part in tests.items()},
         }
 
 
 def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> Domains:
-    """Load and summarise the sources and the target."""
+    """Load the sources and the target, match their classes by name, and print a summary of each.
+
+    Args:
+        settings: Which data to load.
+        image_size: The side of the target's images, and of any source that has no size of its own.
+        batch_size: The target's global batch, and that of any source that has none of its own.
+    """
     names, target_name, test_name = list(settings.source or _BUNDLED[:1]), settings.target, settings.target_test
     if not settings.source and not target_name:
         target_name, test_name = _BUNDLED[1], test_name or _BUNDLED[2]

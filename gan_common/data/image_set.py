@@ -10,28 +10,35 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """What `load_images` returns."""
+    """Decoded images with their labels. `load_images` makes one, and `len` counts its images."""
 
     images: np.ndarray = field(repr=False)
     """uint8, N x C x H x W, mapped read-only from the cache."""
     labels: np.ndarray | None = field(repr=False)
     """An index into `classes` for each image, or -1 where one has no label. None without labels."""
     classes: list[str] | None
+    """The names of the classes. None without labels."""
     embeddings: np.ndarray | None = field(repr=False)
     """float32, N x D, if a column of them was asked for."""
     names: list[str] = field(repr=False)
     """Each image's path within the source, or its row."""
-    _fingerprint: str  # of the pixels, so that it survives moving or zipping the files
-    _paths: list[Path]  # where it was read from
+    fingerprint: str
+    """A digest of the pixels, which survives moving or zipping the files."""
+    paths: list[Path]
+    """The local files or folders that it was read from."""
+    source: str = ""
+    """The source as it was given to `load_images`."""
 
     def __len__(self) -> int:
         return len(self.images)
 
     @property
     def channels(self) -> int:
+        """1 for grey and 3 for colour."""
         return self.images.shape[1]
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
+        """What identifies this data. A run that tracks it continues only on data with the same description."""
         arrays = {"labels": self.labels, "embeddings": self.embeddings}
         digests = {
             name: hashlib.sha256(each.data).hexdigest()[:32] for name, each in arrays.items() if each is not None
@@ -40,6 +47,6 @@ class ImageSet:
             "images": len(self),
             "channels": self.channels,
             "classes": self.classes,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self.fingerprint,
             **digests,
         }

@@ -1,6 +1,7 @@
 """Loading a source: find it, decode it once, and say what is in it."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -36,21 +37,31 @@ class DataSettings:
 
 def load_images(
     source: str | os.PathLike[str],
-    size: int,
+    size: int | tuple[int, int],
     settings: DataSettings | None = None,
     *,
     min_classes: int = 0,
     embedding_column: str | None = None,
     prefer_test: bool = False,
 ) -> ImageSet:
-    """The images of a source as `size` x `size` squares, decoded on first use and cached. Prints a summary.
+    """Decode a source's images on first use, cache them, and print a summary of what was found.
 
-    With `min_classes`, every image must have a label, and there must be that many classes among them.
-    With `prefer_test`, a source that has splits gives its test split.
+    Args:
+        source: A folder, zip, parquet file, `save_to_disk` folder, Hub dataset id or bundled sample.
+        size: The side of a square, or (height, width). Each image is cropped about its centre, and resized.
+        settings: Which split, columns and channels to read. By default, the source decides.
+        min_classes: Above 0, every image must have a label, and there must be this many classes among them.
+        embedding_column: A column of vectors to load as `embeddings`.
+        prefer_test: Whether a source that has splits gives its test split, and not its training split.
     """
     name, settings = os.fspath(source), settings or DataSettings()
-    if size < 1 or settings.channels not in (None, 1, 3):
-        raise UserError(f"Images need a size above 0 and 1 or 3 channels, not {size} and {settings.channels}.")
+    shape = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(shape) != 2 or min(shape) < 1 or settings.channels not in (None, 1, 3):
+        raise UserError(
+            f"Images need a size above 0, as one number or (height, width), and 1 or 3 channels, not {size} and "
+            f"{settings.channels}."
+        )
+    size = (int(shape[0]), int(shape[1]))
     selection = Selection(
         settings.split,
         settings.data_config,
@@ -74,6 +85,7 @@ def load_images(
         entry.names,
         entry.fingerprint,
         [found.path] if found.path else [],
+        name,
     )
 
 

@@ -20,13 +20,17 @@ from gan_common.training.streams import Draw, Stream
 
 
 def dataset_stream(dataset: Any, *, workers: int = 2, batch_size: int | None = None) -> Stream:
-    """Items of `dataset` (tensors, arrays or numbers, alone or in tuples and dicts), collated and on the device.
+    """A stream of a dataset's items, loaded lazily, collated and on the device.
 
     The global generators of `random`, NumPy and torch are seeded for each item from its place in the global
     batch, so random transforms are the same on any layout.
+
+    Args:
+        dataset: A map-style dataset whose items are tensors, arrays or numbers, alone or in tuples and dicts.
+        workers: How many processes load items. With 0, the training process does.
+        batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
     """
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
-        raise UserError(f"{type(dataset).__name__} is empty or not map-style. It needs __len__ and __getitem__.")
+    require_map_style(dataset)
     loaders: dict[Draw, Iterator[Any]] = {}  # by the draw that each will give next
 
     def stream(draw: Draw) -> Any:
@@ -42,9 +46,14 @@ def dataset_stream(dataset: Any, *, workers: int = 2, batch_size: int | None = N
     return stream
 
 
+def require_map_style(dataset: Any) -> None:
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
+        raise UserError(f"{type(dataset).__name__} is empty or not map-style. It needs __len__ and __getitem__.")
+
+
 def _start_loader(dataset: Any, plan: Iterator[list[Any]], workers: int) -> Iterator[Any]:
     options: dict[str, Any] = {"num_workers": workers, "worker_init_fn": _ignore_stop_signals}
-    loader: Any = iter(DataLoader(_Seeded(dataset), batch_sampler=plan, generator=torch.Generator(), **options))
+    loader: Any = iter(DataLoader(Seeded(dataset), batch_sampler=plan, generator=torch.Generator(), **options))
     if workers:  # at exit Python would send them SIGTERM and wait for ever
         atexit.register(_stop_workers, weakref.ref(loader))
     return loader
@@ -68,7 +77,9 @@ def _plan(first: Draw, length: int, batch_size: int) -> Iterator[list[Any]]:
         yield list(zip(draw.share(indices).tolist(), draw.share(seeds).tolist(), strict=True))
 
 
-class _Seeded(Dataset[Any]):
+class Seeded(Dataset[Any]):
+    """Takes (index, seed), and seeds the global generators for that item alone."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 

@@ -1,24 +1,26 @@
-"""From any ordinary image file to a square of 8-bit grey or RGB pixels."""
+"""From any ordinary image file to 8-bit grey or RGB pixels."""
 
 import numpy as np
 from PIL import Image, ImageOps
+
+Size = tuple[int, int]  # height and width
 
 MAX_PIXELS = 150_000_000
 
 _GREY_MODES = ("1", "L", "LA", "La")
 
 
-def to_pixels(image: Image.Image, size: int, channels: int | None) -> np.ndarray:
-    """C x size x size: upright, over white, cropped to the centre and resized. C follows the image unless given."""
+def to_pixels(image: Image.Image, size: Size, channels: int | None) -> np.ndarray:
+    """C x height x width: upright, over white, cropped to the centre and resized. C follows the image unless given."""
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes much faster at a fraction of its size
+    image.draft(None, (2 * max(size),) * 2)  # a large JPEG decodes much faster at a fraction of its size
     ImageOps.exif_transpose(image, in_place=True)
     image = _to_8_bits(image)
     is_grey = channels == 1 or (channels is None and _is_grey(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if is_grey else "RGB"), (size, size), Image.Resampling.BICUBIC)
+    image = ImageOps.fit(image.convert("L" if is_grey else "RGB"), size[::-1], Image.Resampling.BICUBIC)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 

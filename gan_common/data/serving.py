@@ -19,7 +19,11 @@ _STEPS_AHEAD = 4
 
 
 def array_stream(array: np.ndarray) -> Stream:
-    """Rows of an array, such as labels or embeddings, reshuffled each epoch."""
+    """A stream of an array's rows, reshuffled each epoch.
+
+    Args:
+        array: Anything with a row for each item, such as labels or embeddings.
+    """
     rows = _Rows([array], None, None)
     return lambda draw: rows(draw)[0]
 
@@ -33,10 +37,15 @@ def image_stream(
     rows: np.ndarray | None = None,
     batch_size: int | None = None,
 ) -> Stream:
-    """Images in [-1, 1], reshuffled each epoch. `flip` mirrors a random half of them, and `warp` distorts each.
+    """A stream of images in [-1, 1], reshuffled each epoch.
 
-    `paired_with` has a row for each image, such as its label; with it the stream gives (images, those rows).
-    `rows` limits the stream to those images, and `batch_size` gives it a global batch of its own.
+    Args:
+        data: The images.
+        flip: Whether to mirror a random half of them.
+        warp: A random distortion to apply to each.
+        paired_with: An array with a row for each image, such as its label. The stream then gives (images, rows).
+        rows: The indices of the images to use. By default, all.
+        batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
     """
     if paired_with is not None and len(paired_with) != len(data):
         raise UserError(f"paired_with has {len(paired_with)} rows for {len(data)} images. It needs one for each.")

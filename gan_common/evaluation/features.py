@@ -42,7 +42,7 @@ def real_subset(data: ImageSet, count: int) -> np.ndarray:
 
 def real_features(accelerator: Accelerator, extractor: Extractor, data: ImageSet, indices: np.ndarray) -> Tensor:
     """On the main process."""
-    name = digest(_FORMAT_VERSION, data._fingerprint, data.images.shape, indices.tolist(), extractor.weights)
+    name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, indices.tolist(), extractor.weights)
     file, cached = cache_folder("features") / f"{name}.safetensors", {}
 
     def read_cache() -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gan_common.messages import UserError, say, some_of
 from gan_common.models.parts import ClassCode
 from gan_common.run.run import Run
+from gan_common.settings.fields import location
 from gan_common.storage.checkpoints import state_digest
 from gan_common.storage.saved_weights import SavedWeights, plain_key, read_weights
 from gan_common.training.spectral import refit_spectral_norms, spectral_norms
@@ -20,7 +21,7 @@ from gan_common.training.spectral import refit_spectral_norms, spectral_norms
 class FineTuneSettings:
     """Where training starts from."""
 
-    init_from: str | None = None
+    init_from: str | None = location(None, may_move=False)
     """A run, an export or a state dict to start from. What does not fit starts fresh."""
     freeze: tuple[str, ...] = ()
     """Layers that stay as they are, such as D.main.0 or 'G.main.[0-3]'."""

@@ -56,8 +56,8 @@ class Run:
         """
         for name, tracked in objects.items():
             if isinstance(tracked, ImageSet | Domains):
-                self._facts[name] = tracked._describe()
-                self._data_paths += tracked._paths
+                self._facts[name] = tracked.describe()
+                self._data_paths += tracked.paths
             elif hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
                 self._stateful[name] = tracked
             else:

@@ -1,7 +1,7 @@
 """The settings that every training script has, and which settings make up a recipe."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
 from gan_common.limits import Limits
@@ -11,8 +11,20 @@ Count = Annotated[int, Limits(1)]
 
 
 def option(default: Any) -> Any:
-    """A setting that is no part of the recipe: it may change when a run continues."""
-    return field(default=default, metadata={"option": True})
+    """Declare a setting that is no part of the recipe, so that it may change when a run continues.
+
+    Args:
+        default: The setting's default, as in `log_every: int = option(50)`.
+    """
+    return field(default=default, metadata={"role": "option"})
+
+
+def location(default: Any, *, may_move: bool = True) -> Any:
+    """Declare a setting that says where something is, when a fact of the run already says what it holds.
+
+    It stays out of the recipe's hash. With `may_move` it may also change when the run continues.
+    """
+    return field(default=default, metadata={"role": "location" if may_move else "fixed location"})
 
 
 @dataclass(kw_only=True)
@@ -82,12 +94,15 @@ class RunSettings(WandbSettings, _Keeping, _Computing, _Length):
     """Subclass this in a script. A setting that the script adds is part of the recipe, unless it is an `option`."""
 
 
+def with_role(settings: RunSettings, role: str) -> set[str]:
+    """The names that `option` or `location` declared. A setting keeps its role when a script redeclares it."""
+    bases = [base for base in type(settings).__mro__ if is_dataclass(base)]
+    return {each.name for base in bases for each in fields(base) if each.metadata.get("role") == role}
+
+
 def split_settings(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The recipe and the options. An option stays one when a script gives it another default."""
-    declared = [
-        each for base in type(settings).__mro__ if hasattr(base, "__dataclass_fields__") for each in fields(base)
-    ]
-    names = {each.name for each in declared if each.metadata.get("option")}
+    """The recipe and the options."""
+    names = with_role(settings, "option")
     values = json.loads(json.dumps(asdict(settings), default=str))  # as they will read back from config.json
     return (
         {name: value for name, value in values.items() if name not in names},

@@ -78,7 +78,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     protocol = {
         "scored": subject,
         **scored.protocol,
-        "data_fingerprint": scored.real._fingerprint,
+        "data_fingerprint": scored.real.fingerprint,
         "image_size": scored.real.images.shape[-1],
         **extractor.protocol(scored.count, len(real_rows)),
         "torch_fidelity": metadata.version("torch-fidelity"),

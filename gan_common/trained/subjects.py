@@ -63,7 +63,7 @@ def images_subject(source: str, settings: SubjectSettings, device: torch.device)
         return torch.tensor(images.images[rows[start:stop]], device=device)
 
     real = load_images(settings.data, size, settings)
-    return Subject(pixels, count, real, images._paths + real._paths, {"data": settings.data}, {})
+    return Subject(pixels, count, real, images.paths + real.paths, {"data": settings.data}, {})
 
 
 def generator_subject(path: str, settings: SubjectSettings, device: torch.device) -> Subject:
@@ -73,7 +73,7 @@ def generator_subject(path: str, settings: SubjectSettings, device: torch.device
         raise UserError(f"This generator is scored at its own size, {arguments['image_size']}. Leave out --image-size.")
     recipe = model.config["recipe"] | run.get("recipe", {})
     source, real = _real_images(model, recipe, settings)
-    if model.config["data_fingerprint"] not in (None, real._fingerprint):
+    if model.config["data_fingerprint"] not in (None, real.fingerprint):
         warn("These are not the images that the run was trained on, so the score will differ from the logged one.")
 
     seed = recipe["seed"] if settings.seed is None else settings.seed
@@ -86,7 +86,7 @@ def generator_subject(path: str, settings: SubjectSettings, device: torch.device
     earlier, count = earlier | {"file": run.get("options", {}).get("inception_weights")}, settings.eval_samples
     count = earlier.get("generated_samples", _SAMPLES_OF_AN_UNSCORED_RUN) if count is None else count
     protocol = {"data": source, "seed": seed, "step": model.config["step"]}
-    return Subject(pixels, count, real, real._paths, protocol, earlier)
+    return Subject(pixels, count, real, real.paths, protocol, earlier)
 
 
 def _real_images(model: TrainedModel, recipe: dict[str, Any], settings: SubjectSettings) -> tuple[str, ImageSet]:
@@ -107,7 +107,7 @@ def _real_images(model: TrainedModel, recipe: dict[str, Any], settings: SubjectS
         except UserError as error:
             raise UserError(f"{error}\nThat is the run's data. If it is elsewhere now, pass --data.") from error
     with suppress(UserError):  # other data need not have the run's split or columns
-        if own != plain and (real := load(own))._fingerprint == model.config["data_fingerprint"]:
+        if own != plain and (real := load(own)).fingerprint == model.config["data_fingerprint"]:
             return source, real
     return source, load(plain)
 

@@ -41,7 +41,7 @@ VARIANTS = {
 
 def scores(folder: Path, variant: str, seed: int) -> dict[int, float]:
     """For a process of its own: it plants the mistake in the streams."""
-    run, share, permutation = folder / f"{variant}-{seed}", streams.Draw.share, streams._permutation
+    run, share, permutation = folder / f"{variant}-{seed}", streams.Draw.share, vars(streams)["_permutation"]
     if variant == "alike":
         streams.Draw.share = lambda draw, values: share(draw, values[[0, 1] * 8] if draw.stream == "z" else values)  # type: ignore[method-assign, assignment]
     if variant == "unshuffled":

@@ -22,9 +22,8 @@ from PIL import Image
 from scores import distances_by_step
 
 from gan_common.data import ImageSet, load_images
+from gan_common.evaluation import feature_distance, fixed_subset
 from gan_common.evaluation.extractors import load_extractor
-from gan_common.evaluation.features import real_subset
-from gan_common.evaluation.metrics import FrechetDistance
 from gan_common.evaluation.pictures import to_uint8
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"
@@ -47,11 +46,11 @@ def baseline_score(folder: Path, data: ImageSet, seed: int) -> float:
         with (folder / f"baseline-{seed}.log").open("w") as log, redirect_stdout(log):
             generator = textbook.train(str(images), 32, data.channels, 32, steps=BASELINE_STEPS, seed=seed).cpu()
         extractor = load_extractor("resnet18", None, torch.device("cpu"))
-        real = torch.tensor(data.images[real_subset(data, SAMPLES)])
+        real = torch.tensor(data.images[fixed_subset(len(data), SAMPLES)])
         with torch.no_grad():
             fakes = [to_uint8(generator(z)) for z in torch.randn(SAMPLES, textbook.LATENT_DIM, 1, 1).split(64)]
-        distance = FrechetDistance(torch.cat([extractor(chunk) for chunk in real.split(64)]))
-        file.write_text(json.dumps(distance(torch.cat([extractor(chunk) for chunk in fakes]))))
+        reference = torch.cat([extractor(chunk) for chunk in real.split(64)])
+        file.write_text(json.dumps(feature_distance(torch.cat([extractor(chunk) for chunk in fakes]), reference)))
     return json.loads(file.read_text())
 
 

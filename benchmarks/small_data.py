@@ -8,6 +8,7 @@ classes, so that copying the training images earns nothing. Fine-tuning starts f
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ import tyro
 from PIL import Image
 
 from gan_common.data import ImageSet, load_images
+from gan_common.evaluation import feature_distance
 from gan_common.evaluation.extractors import load_extractor
-from gan_common.evaluation.metrics import FrechetDistance
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.run import load_export
 
@@ -52,7 +53,7 @@ def main(folder: Path, /) -> None:
     def features(pixels: torch.Tensor) -> torch.Tensor:
         return torch.cat([extractor(chunk) for chunk in pixels.split(100)])
 
-    distance = FrechetDistance(features(torch.tensor(data.images[held_out])))
+    distance = partial(feature_distance, second=features(torch.tensor(data.images[held_out])))
     z = torch.randn(SAMPLES, 100, generator=torch.Generator().manual_seed(0))
     print(f"the 500 training images themselves: {distance(features(torch.tensor(data.images[few]))):.1f}")
     recipes: list[tuple[str, list[str | Path], list[int]]] = [

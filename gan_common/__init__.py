@@ -3,6 +3,6 @@
 The public interface is what the `__all__` of this package and of its subpackages lists.
 """
 
-from gan_common.messages import UserError, plain_errors
+from gan_common.messages import UserError, plain_errors, warn
 
-__all__ = ["UserError", "plain_errors"]
+__all__ = ["UserError", "plain_errors", "warn"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import relu, softplus
 
+from gan_common.logits import require_logits
 from gan_common.messages import UserError
 
 __all__ = ["AdversarialLoss", "LossName", "entropy_weight", "feature_matching", "gradient_penalty", "weighted_mean"]
@@ -37,6 +38,7 @@ class AdversarialLoss:
         return self.name == "relativistic"
 
     def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
+        self._require_logits(real, fake)
         real, fake, target = _widen(real), _widen(fake), 1 - self.label_smoothing
         match self.name:
             case "non-saturating":  # Goodfellow et al. 2014; softplus(-x) is -log sigmoid(x)
@@ -51,6 +53,7 @@ class AdversarialLoss:
                 return softplus(fake - real).mean()
 
     def generator(self, fake: Tensor, real: Tensor | None = None) -> Tensor:
+        self._require_logits(fake)
         fake = _widen(fake)
         match self.name:
             case "non-saturating":
@@ -63,6 +66,10 @@ class AdversarialLoss:
                 if real is None:
                     raise UserError("The relativistic loss compares pairs: pass the real logits to generator() too.")
                 return softplus(_widen(real) - fake).mean()
+
+    def _require_logits(self, *outputs: Tensor) -> None:
+        if self.name != "least-squares":  # its targets, 0 and 1, suit a probability too
+            require_logits(*outputs)
 
 
 def gradient_penalty(logits: Tensor, images: Tensor, target_norm: float = 0.0) -> Tensor:

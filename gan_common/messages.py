@@ -1,5 +1,6 @@
 """Speaking to the user once, however many processes are running."""
 
+import math
 import os
 import sys
 import time
@@ -10,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 _SECONDS_FOR_MAIN_TO_REPORT = 8
+
+already_warned: set[str] = set()  # a new run clears it
 
 
 class UserError(Exception):
@@ -27,7 +30,16 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
-def warn(message: str) -> None:
+def warn(message: str, *, once: bool = False) -> None:
+    """Print a warning, from one process on each machine.
+
+    Args:
+        message: What is wrong, and what to do about it.
+        once: Whether to stay silent if this run has printed the same message before.
+    """
+    if once and message in already_warned:
+        return
+    already_warned.add(message)
     if is_speaker():
         tqdm.write(f"Warning: {message}", file=sys.stderr)
 
@@ -40,6 +52,13 @@ def progress_bar(**options: Any) -> "tqdm[Any]":
 def some_of(names: Sequence[str], most: int = 3) -> str:
     shown = ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
     return shown.encode(errors="backslashreplace").decode()  # file names need not be valid Unicode
+
+
+def score_text(value: float | None) -> str:
+    """Logs hold None for a value that is not finite."""
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    return f"{value:.2f}" if abs(value) >= 10 else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.2e}"
 
 
 def first_line(error: BaseException) -> str:

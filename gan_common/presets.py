@@ -1,8 +1,8 @@
-"""Recipes that both GAN scripts offer. They follow the papers' settings, and are sized for a GPU."""
+"""Named recipes for the GAN scripts. They follow the papers' settings, and are sized for a GPU."""
 
 from typing import Any
 
-__all__ = ["CIFAR10_PRESETS"]
+__all__ = ["CIFAR10_PRESETS", "DCGAN_PRESETS"]
 
 _CIFAR10 = {"data": "uoft-cs/cifar10", "eval_every": 5000, "eval_samples": 50_000, "sample_every": 1000}
 
@@ -27,3 +27,20 @@ CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
         "steps": 200_000,
     },
 }  # fmt: skip
+"""For both GAN scripts: cifar10, cifar10-sngan and cifar10-r3gan."""
+
+DCGAN_PRESETS: dict[str, dict[str, Any]] = {
+    **CIFAR10_PRESETS,
+    # Radford et al. 2016. One group is textbook BatchNorm, so this runs on one device; lower --norm-group for more.
+    "dcgan-paper": {
+        "image_size": 64, "width": 64, "batch_size": 128, "norm_group": 128, "g_lr": 2e-4, "d_lr": 2e-4,
+        "betas": (0.5, 0.999), "ema_half_life": 0,
+        "steps": 50_000, "eval_every": 5000, "eval_samples": 50_000, "sample_every": 1000,
+    },
+    # Gulrajani et al. 2017.
+    "wgan-gp": {
+        "width": 64, "latent_dim": 128, "loss": "wasserstein", "d_norm": "none", "d_updates": 5, "g_lr": 1e-4,
+        "d_lr": 1e-4, "betas": (0.0, 0.9), "steps": 100_000, "eval_every": 5000, "sample_every": 1000,
+    },
+}  # fmt: skip
+"""For the unconditional script: those, dcgan-paper and wgan-gp."""

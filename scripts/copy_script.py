@@ -1,6 +1,6 @@
 """Copy a training script out of the installed package, as a template.
 
-python -m gan_common.scripts.copy_script train_dcgan my_gan.py
+python -m gan_common.scripts.copy_script train_minimal my_gan.py
 """
 
 from pathlib import Path
@@ -11,7 +11,9 @@ import tyro
 from gan_common import UserError, plain_errors
 
 
-def main(name: Literal["train_dcgan", "train_cgan", "train_domain_adaptation"], to: Path = Path(), /) -> None:
+def main(
+    name: Literal["train_minimal", "train_dcgan", "train_cgan", "train_domain_adaptation"], to: Path = Path(), /
+) -> None:
     """Copy a training script, to edit it.
 
     Args:

@@ -1,4 +1,4 @@
-"""Label images with the classifier that train_domain_adaptation.py exported, as CSV.
+"""Label images with an exported classifier, as CSV.
 
 python scripts/predict.py runs/my-run my_images > labels.csv
 """
@@ -14,11 +14,9 @@ import tyro
 
 from gan_common import UserError, plain_errors
 from gan_common.data import DataSettings, load_images
-from gan_common.models import Classifier
-from gan_common.run import load_export
+from gan_common.trained import TrainedModel
 
 
-@torch.no_grad()
 def main(
     run: Path,
     source: str,
@@ -28,6 +26,7 @@ def main(
     data_config: str | None = None,
     image_column: str | None = None,
     max_unreadable: float = 0.1,
+    network: str | None = None,
 ) -> None:
     """Write a row of image, label and confidence for each image.
 
@@ -39,13 +38,13 @@ def main(
         data_config: The config of a Hub dataset.
         image_column: The column with the images, where a table has several.
         max_unreadable: The share of images that may be unreadable and skipped.
+        network: For a classifier of your own: FILE.py:NAME of the class or function that builds it.
     """
-    classifier = load_export(run)
-    if not isinstance(classifier, Classifier):
-        raise UserError(f"{run} holds a {type(classifier).__name__}. Pass a run of train_domain_adaptation.py.")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model = TrainedModel(run, device, network=network)
+    channels, height, width = model.image_shape
     if output and (output.exists() or not output.parent.is_dir()):
         raise UserError(f"{output} exists already, or its folder does not. Choose another --output.")
-    size, channels, classes = (classifier.arguments[key] for key in ("image_size", "channels", "classes"))
     reading = DataSettings(
         channels=channels,
         split=split,
@@ -54,22 +53,13 @@ def main(
         max_unreadable=max_unreadable,
     )
     with redirect_stdout(sys.stderr):  # the summary is no part of the CSV
-        data = load_images(source, size, reading, prefer_test=True)
+        data = load_images(source, (height, width), reading, prefer_test=True)
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    classifier.to(device)
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(["image", "label", "confidence"])
-    for start in range(0, len(data), 64):
-        logits, _ = classifier(torch.tensor(data.images[start : start + 64], device=device) / 127.5 - 1)
-        if not logits.isfinite().all():
-            raise UserError(f"The classifier in {run} gives outputs that are not finite. Train it at a lower --lr.")
-        confidences, labels = logits.softmax(1).max(1)
-        for name, label, confidence in zip(
-            data.names[start : start + 64], labels.tolist(), confidences.tolist(), strict=True
-        ):
-            writer.writerow([as_text(name), as_text(classes[label]), f"{confidence:.4f}"])
+    for name, (label, confidence) in zip(data.names, model.classify(data.images), strict=True):
+        writer.writerow([as_text(name), as_text(label), f"{confidence:.4f}"])
 
     content = table.getvalue().encode(errors="backslashreplace")
     if output:

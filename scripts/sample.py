@@ -10,15 +10,19 @@ from gan_common import plain_errors
 from gan_common.trained import SampleSettings, TrainedModel, write_samples
 
 
-def main(run: str, /, settings: tyro.conf.OmitArgPrefixes[SampleSettings], cpu: bool = False) -> None:
+def main(
+    run: str, /, settings: tyro.conf.OmitArgPrefixes[SampleSettings], cpu: bool = False, network: str | None = None
+) -> None:
     """Write a generator's images as PNGs, a grid or a GIF.
 
     Args:
         run: A run folder, an export, or a model's id on the Hub.
         cpu: Use the CPU even if there is a GPU.
+        network: For a generator of your own: FILE.py:NAME of the class or function that builds it.
     """
     device = None if cpu else torch.accelerator.current_accelerator(check_available=True)
-    paths = write_samples(TrainedModel.from_pretrained(run, device=device or "cpu"), settings)
+    model = TrainedModel.from_pretrained(run, device=device or "cpu", network=network)
+    paths = write_samples(model, settings)
     print(f"Wrote {paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1))
 
 

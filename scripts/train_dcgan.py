@@ -2,136 +2,111 @@
 
     accelerate launch scripts/train_dcgan.py --data my_images --image-size 64
 
-Copy this file anywhere and edit it: all it needs is the `gan_common` package.
+Copy this file anywhere and edit it: all it needs is the `gan_common` package. To bring your own networks,
+train_minimal.py is the shorter start.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from gan_common import plain_errors
-from gan_common.augment import AUGMENT_NOISE, Augmentation, diff_augment
-from gan_common.data import DataSettings, image_stream, load_images
-from gan_common.evaluation import EvalSettings, Evaluator
-from gan_common.losses import AdversarialLoss, LossName, gradient_penalty
-from gan_common.models import NetworkSettings, build_networks
-from gan_common.presets import CIFAR10_PRESETS
-from gan_common.run import (
-    Count,
-    FineTuneSettings,
-    Limits,
-    Run,
-    RunSettings,
-    accelerator_options,
-    fine_tune,
-    parse_settings,
-)
-from gan_common.training import EMA, MicroBatch, Player, ScheduleName, Step, layout_safe, lr_schedule, normal, uniform
+from gan_common.data import image_stream, load_images
+from gan_common.evaluation import Evaluator
+from gan_common.gan import GANSettings, Regulariser
+from gan_common.losses import AdversarialLoss, LossName
+from gan_common.models import build_networks
+from gan_common.presets import DCGAN_PRESETS
+from gan_common.run import Count, Run, accelerator_options, fine_tune, parse_settings
+from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal
+
+PRESETS = DCGAN_PRESETS
 
 
 @dataclass(kw_only=True)
-class Settings(EvalSettings, FineTuneSettings, NetworkSettings, DataSettings, RunSettings):
-    """Train a DCGAN."""
+class Settings(GANSettings):
+    """Train a DCGAN.
+
+    These are the main settings. --help lists the others: networks, penalties, augmentation, scores and logging.
+    """
 
     data: str = "fashion-mnist-sample"
     """A folder, zip, parquet file, save_to_disk folder, Hub dataset id or bundled sample."""
-    flip: bool = False
-    """Mirror real images at random."""
-    augment: tuple[Augmentation, ...] = ()
-    """DiffAugment on all that D sees. It helps most with few images."""
+    image_size: int = 32
+    """32, 64, 128 or 256. Images are cropped to a square and resized."""
+    width: Count = 32
+    """Channels next to the image."""
+    latent_dim: Count = 100
+    """Length of the noise vector."""
 
+    batch_size: Count = 64
+    """The global batch: images per update, over all processes and accumulation steps."""
+    steps: Count = 3000
+    """Updates of the generator."""
     loss: LossName = "non-saturating"
     """The adversarial objective. wasserstein comes with its gradient penalty."""
-    label_smoothing: Annotated[float, Limits(0, 0.5)] = 0.0
-    """Real images get the label 1 minus this."""
-    gp_weight: float = 10.0
-    """Weight of the wasserstein loss's gradient penalty."""
-    r1_gamma: float = 0.0
-    """Adds gamma / 2 times D's squared gradient on real images."""
-    r2_gamma: float = 0.0
-    """The same on generated images."""
-    penalty_every: Count = 1
-    """Apply R1 and R2 only every so many steps, that many times stronger."""
-
     d_updates: Count = 1
     """Discriminator updates per step, each on a new batch."""
     g_lr: float = 4e-3
     """The generator's learning rate."""
     d_lr: float = 2e-3
     """The discriminator's learning rate."""
-    betas: tuple[Annotated[float, Limits(0, 0.99999)], float] = (0.3, 0.95)
-    """Adam's decay rates."""
-    lr_schedule: ScheduleName = "constant"
-    """How both learning rates decay to 0 over the run."""
-    warmup_steps: int = 0
-    """Steps over which the learning rates rise from 0."""
-    max_grad_norm: float = 0.0
-    """Clip each player's gradient to this norm; 0 for no clipping."""
     ema_half_life: float = 10_000
     """Half-life, in images, of the average of G that is scored and exported; 0 for G itself."""
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    **CIFAR10_PRESETS,
-    # Radford et al. 2016. One group is textbook BatchNorm, so this runs on one device; lower --norm-group for more.
-    "dcgan-paper": {
-        "image_size": 64, "width": 64, "batch_size": 128, "norm_group": 128, "g_lr": 2e-4, "d_lr": 2e-4,
-        "betas": (0.5, 0.999), "ema_half_life": 0,
-        "steps": 50_000, "eval_every": 5000, "eval_samples": 50_000, "sample_every": 1000,
-    },
-    # Gulrajani et al. 2017.
-    "wgan-gp": {
-        "width": 64, "latent_dim": 128, "loss": "wasserstein", "d_norm": "none", "d_updates": 5, "g_lr": 1e-4,
-        "d_lr": 1e-4, "betas": (0.0, 0.9), "steps": 100_000, "eval_every": 5000, "sample_every": 1000,
-    },
-}  # fmt: skip
-
-
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
-    run = Run(cfg, accelerator)
-    loss = AdversarialLoss(cfg.loss, cfg.label_smoothing)
+    run = Run(cfg, accelerator)  # seeds the networks' initial weights
+    adversarial = AdversarialLoss(cfg.loss, cfg.label_smoothing)
+    regulariser = Regulariser(cfg)  # augmentation and gradient penalties, which are off unless a flag asks for them
 
     data = load_images(cfg.data, cfg.image_size, cfg)
     images, noise = image_stream(data, flip=cfg.flip), normal(cfg.latent_dim)
 
-    def player(network: nn.Module, lr: float) -> Player:
-        network = layout_safe(network, cfg.norm_group).to(accelerator.device).to(memory_format=torch.channels_last)
+    def make_player(network: nn.Module, lr: float) -> Player:
+        layout_safe(network, cfg.norm_group)  # its BatchNorm no longer depends on how the batch is split
         optimizer = torch.optim.Adam(network.parameters(), lr, cfg.betas, fused=True)
         schedule = lr_schedule(cfg.lr_schedule, cfg.warmup_steps)
         return Player(network, optimizer, accelerator, schedule=schedule, max_grad_norm=cfg.max_grad_norm)
 
-    has_penalty = bool(cfg.loss == "wasserstein" or cfg.r1_gamma or cfg.r2_gamma)
-    generator, discriminator = build_networks(cfg, data.channels, has_penalty=has_penalty)
-    fine_tune(cfg, run, G=generator, D=discriminator)
-    G, D = player(generator, cfg.g_lr), player(discriminator, cfg.d_lr)
+    generator, discriminator = build_networks(cfg, data.channels, has_penalty=regulariser.has_penalty)
+    fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
+    G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
     ema = EMA(G, cfg.ema_half_life)
     evaluator = Evaluator(cfg, run, data, ema, noise)
-    run.track(data=data, G=G, D=D, ema=ema)
+    run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
-    def augmented(micro: MicroBatch) -> tuple[Tensor, Tensor]:
-        fake = G.shared(micro.z)  # without accumulation, one forward pass serves both turns
-        real = diff_augment(micro.real, micro.jitter[:, 0], cfg.augment)
-        return real, diff_augment(fake, micro.jitter[:, 1], cfg.augment)
+    def discriminator_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """Tell real images from generated ones. Returns the loss, and values to log."""
+        real, fake = regulariser.augment(micro.real, G.shared(micro.z), micro)
+        real_logits, fake_logits, penalties = regulariser.logits_and_penalties(D, real, fake, micro, step)
+        loss = adversarial.discriminator(real_logits, fake_logits) + sum(penalties.values())
+        return loss, {"real_logit": real_logits, "fake_logit": fake_logits, **penalties}
+
+    def generator_loss(micro: MicroBatch) -> Tensor:
+        """Have generated images taken for real. G.shared reuses the pass of D's turn where it can."""
+        real, fake = regulariser.augment(micro.real, G.shared(micro.z), micro)
+        if adversarial.is_paired:  # the relativistic loss compares each generated image with a real one
+            return adversarial.generator(D(fake), D(real))
+        return adversarial.generator(D(fake))
 
     for step in run.steps():
         for _ in range(cfg.d_updates):
             # This process's share of the global batch. Whatever is random is drawn here.
-            batch = step.batch(real=images, z=noise, mix=uniform(1, 1, 1), jitter=uniform(2, AUGMENT_NOISE))
+            batch = step.batch(real=images, z=noise, **regulariser.streams)
             with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
-                        d_loss, logged = discriminator_loss(cfg, loss, D, *augmented(micro), micro.mix, step)
-                        D.backward(d_loss, **logged)
+                        loss, logged = discriminator_loss(micro, step)
+                        D.backward(loss, **logged)
 
         with G.turn(batch) as micro_batches:
             for micro in micro_batches:
                 with accelerator.accumulate(G.model):
-                    real, fake = augmented(micro)
-                    G.backward(loss.generator(D(fake), D(real) if loss.is_paired else None))
+                    G.backward(generator_loss(micro))
 
         ema.update(step)
         if step.every(cfg.sample_every, and_last=True):
@@ -141,28 +116,6 @@ def main(cfg: Settings) -> None:
 
     run.finish(evaluator.generator())
     accelerator.end_training()
-
-
-def discriminator_loss(
-    cfg: Settings, loss: AdversarialLoss, D: Player, real: Tensor, fake: Tensor, mix: Tensor, step: Step
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """D's whole loss on a micro-batch, and values to log. DDP needs the penalties in the same backward pass."""
-    laziness = cfg.penalty_every if step.every(cfg.penalty_every) else 0
-    r1, r2 = laziness * cfg.r1_gamma / 2, laziness * cfg.r2_gamma / 2
-    real, fake = real.detach().requires_grad_(r1 > 0), fake.detach().requires_grad_(r2 > 0)
-
-    real_logits, fake_logits = D(real), D(fake)
-    penalties = {}
-    if r1:
-        penalties["r1"] = r1 * gradient_penalty(real_logits, real)
-    if r2:
-        penalties["r2"] = r2 * gradient_penalty(fake_logits, fake)
-    if cfg.loss == "wasserstein":
-        between = torch.lerp(fake, real, mix).detach().requires_grad_()
-        penalties["gp"] = cfg.gp_weight * gradient_penalty(D(between), between, target_norm=1.0)
-
-    total = loss.discriminator(real_logits, fake_logits) + sum(penalties.values())
-    return total, {"real_logit": real_logits, "fake_logit": fake_logits, **penalties}
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ and T learns the sources' labels and to fool D. Copy this file anywhere and edit
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -19,15 +19,20 @@ from gan_common import UserError, plain_errors
 from gan_common.augment import Warp
 from gan_common.data import DomainSettings, image_stream, load_domains
 from gan_common.evaluation import AdaptationEvaluator
-from gan_common.losses import entropy_weight, weighted_mean
+from gan_common.losses import entropy_weight
 from gan_common.models import Backbone, Classifier, DomainDiscriminator
 from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, option, parse_settings
-from gan_common.training import MicroBatch, Player, ScheduleName, Step, layout_safe, lr_schedule
+from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, layout_safe, lr_schedule
 
 
 @dataclass(kw_only=True)
 class Settings(DomainSettings, RunSettings):
     """Adapt a classifier from labelled sources to an unlabelled target."""
+
+    source: tuple[str, ...] = ()
+    """One or more labelled sources. By default mnist-sample, and then the target is uci-digits-train."""
+    target: str | None = None
+    """The unlabelled images to adapt to. Any labels that they have are used for reporting alone."""
 
     method: Literal["source-only", "minimax", "inverted", "dann", "cdan"] = "inverted"
     """How T uses D. With source-only it does not, and the target is optional."""
@@ -45,6 +50,8 @@ class Settings(DomainSettings, RunSettings):
     augment: Literal["digits", "photos", "none"] | None = None
     """Random warps, or random crops and flips. By default digits for the small backbone and photos for a ResNet."""
 
+    batch_size: Count = 64
+    """The target's global batch, and that of each source unless --source-batch-sizes says otherwise."""
     steps: Count = 2000
     """Updates of T."""
     lr: float = 1e-3
@@ -59,7 +66,19 @@ class Settings(DomainSettings, RunSettings):
     """Steps between evaluations; 0 for none."""
 
 
-Outputs = list[tuple[Tensor, Tensor]]  # T's logits and features
+class Prediction(NamedTuple):
+    """What T makes of one domain's images."""
+
+    logits: Tensor
+    features: Tensor
+
+
+class Weights(NamedTuple):
+    """By the name of the domain: source_0, source_1 and so on, and target."""
+
+    of_domain: dict[str, float]  # the sources' add up to 1, and the target's is 1
+    mean_trust: dict[str, Tensor]  # for cdan: the mean entropy weight in the domain's global batch
+
 
 WARPS = {"digits": Warp(zoom=(0.7, 1.4), stretch=1.25, degrees=15, shift=0.06), "photos": Warp(zoom=(1.0, 1.5))}
 
@@ -81,57 +100,43 @@ def main(cfg: Settings) -> None:
     ]
     targets = [image_stream(part.data, flip=flip, warp=warp, rows=part.rows) for part in [domains.target] if part]
 
-    def player(network: nn.Module, groups: list[dict[str, Any]]) -> Player:
-        layout_safe(network, cfg.norm_group).to(accelerator.device).to(memory_format=torch.channels_last)
+    def make_player(network: nn.Module, groups: list[dict[str, Any]]) -> Player:
+        layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split
         optimizer = torch.optim.Adam(groups, betas=(0.5, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule, warmup_steps=100))
 
     classifier = Classifier(domains.classes, cfg.backbone, image_size, domains.channels, cfg.width)
     classifier.load_pretrained()
+    backbone_lr = cfg.lr if is_small else cfg.lr * cfg.pretrained_lr_factor
     top = {"params": [*classifier.neck.parameters(), *classifier.head.parameters()], "lr": cfg.lr}
-    backbone = {
-        "params": classifier.backbone.parameters(),
-        "lr": cfg.lr * (1 if is_small else cfg.pretrained_lr_factor),
-    }
-    T = player(classifier, [top, backbone])
+    T = make_player(classifier, [top, {"params": classifier.backbone.parameters(), "lr": backbone_lr}])
 
-    example = d_view(cfg, torch.ones(1, len(domains.classes)), torch.ones(1, classifier.feature_size))
-    discriminator = DomainDiscriminator(example.shape[1])
-    D = player(discriminator, [{"params": discriminator.parameters(), "lr": cfg.d_lr}])
+    example = Prediction(torch.ones(1, len(domains.classes)), torch.ones(1, classifier.feature_size))
+    discriminator = DomainDiscriminator(what_d_sees(cfg, example).shape[1])
+    D = make_player(discriminator, [{"params": discriminator.parameters(), "lr": cfg.d_lr}])
 
     evaluator = AdaptationEvaluator(run, domains, T)
     run.track(domains=domains, task=T, D=D)
+    shares = {f"source_{index}": weight / sum(domains.weights) for index, weight in enumerate(domains.weights)}
+    weights = Weights(of_domain=shares | {"target": 1.0}, mean_trust={})
 
     for step in run.steps(domains.batch_sizes):
         batch = step.batch(sources=sources, targets=targets)  # this process's share of every domain's batch
-        mean_weights = None
 
         if targets:  # with source-only, D only watches
             with D.turn(batch) as micro_batches:  # T is frozen, and D steps once at the end
-                if cfg.method == "cdan":  # its weights are scaled to a mean of 1 over each domain's global batch
-                    mean_weights = batch.mean(lambda micro: domain_mean_weights(T, micro))
+                if cfg.method == "cdan":
+                    weights.mean_trust.update({name: mean_trust(T, batch, name) for name in weights.of_domain})
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
-                        outputs = [T.shared(images) for images in images_of(micro)]
-                        verdicts = [D(d_view(cfg, *output)) for output in outputs]
-                        d_loss = domain_loss(verdicts, outputs, domains.weights, mean_weights)
-                        D.backward(d_loss, accuracy=domain_accuracy(verdicts, domains.weights))
+                        loss, accuracy = discriminator_loss(cfg, D, predict(T, images_of(micro)), weights)
+                        D.backward(loss, accuracy=accuracy)
 
         with T.turn(batch) as micro_batches:
             for micro in micro_batches:
                 with accelerator.accumulate(T.model):
-                    outputs = [T.shared(images) for images, _ in micro.sources]  # the passes of D's turn, if it can
-                    losses = [
-                        cross_entropy(logits, labels)
-                        for (logits, _), (_, labels) in zip(outputs, micro.sources, strict=True)
-                    ]
-                    logged = {f"source_{index}_loss": loss for index, loss in enumerate(losses)}
-                    task_loss = weighted_mean(losses, domains.weights)
-                    if cfg.method != "source-only":
-                        outputs += [T.shared(images) for images in micro.targets]
-                        logged["adversarial"] = adversarial_term(cfg, D, outputs, domains.weights, mean_weights, step)
-                        task_loss = task_loss + cfg.adversarial_weight * logged["adversarial"]
-                    T.backward(task_loss, **logged)
+                    loss, logged = task_loss(cfg, T, D, micro, weights, step)
+                    T.backward(loss, **logged)
 
         if step.every(cfg.eval_every, and_last=True):
             evaluator.log_scores()
@@ -140,48 +145,71 @@ def main(cfg: Settings) -> None:
     accelerator.end_training()
 
 
-def images_of(micro: MicroBatch) -> list[Tensor]:
-    """Here and below, a list has an entry for each source and then one for the target."""
-    return [images for images, _ in micro.sources] + micro.targets
+def discriminator_loss(
+    cfg: Settings, D: Player, predictions: dict[str, Prediction], weights: Weights
+) -> tuple[Tensor, Tensor]:
+    """D's cross-entropy and accuracy, with the sources as 1 and the target as 0. Each side counts half."""
+    losses, accuracies = [], []
+    for name, prediction in predictions.items():
+        verdicts, is_source = D(what_d_sees(cfg, prediction)), name != "target"
+        per_image = softplus(-verdicts) if is_source else softplus(verdicts)
+        if cfg.method == "cdan":  # sure predictions weigh more, and the weights have a mean of 1
+            per_image = per_image * entropy_weight(prediction.logits) / weights.mean_trust[name]
+        is_right = (verdicts > 0) == is_source
+        losses.append(weights.of_domain[name] / 2 * per_image.mean())
+        accuracies.append(weights.of_domain[name] / 2 * is_right.to(verdicts.dtype).mean())
+    return torch.stack(losses).sum(), torch.stack(accuracies).sum()
 
 
-def d_view(cfg: Settings, logits: Tensor, features: Tensor) -> Tensor:
-    if cfg.method == "cdan":  # Long et al. 2018
+def task_loss(
+    cfg: Settings, T: Player, D: Player, micro: MicroBatch, weights: Weights, step: Step
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted mean of the sources' cross-entropies, plus the adversarial term. Also returns the parts, to log."""
+    predictions = predict(T, images_of(micro, with_target=cfg.method != "source-only"))
+    labels = {f"source_{index}": each for index, (_, each) in enumerate(micro.sources)}
+    supervised = {name: cross_entropy(predictions[name].logits, labels[name]) for name in labels}
+    loss = torch.stack([weights.of_domain[name] * each for name, each in supervised.items()]).sum()
+    logged = {f"{name}_loss": each for name, each in supervised.items()}
+    if cfg.method != "source-only":
+        logged["adversarial"] = adversarial_term(cfg, D, predictions, weights, step)
+        loss = loss + cfg.adversarial_weight * logged["adversarial"]
+    return loss, logged
+
+
+def adversarial_term(
+    cfg: Settings, D: Player, predictions: dict[str, Prediction], weights: Weights, step: Step
+) -> Tensor:
+    if cfg.method == "minimax":  # minus D's loss on the target
+        return -softplus(D(what_d_sees(cfg, predictions["target"]))).mean()
+    if cfg.method == "inverted":  # the target, labelled as a source (Tzeng et al. 2017)
+        return softplus(-D(what_d_sees(cfg, predictions["target"]))).mean()
+    ramp = math.tanh(5 * min(step.number / step.horizon, 1))  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
+    d_loss, _ = discriminator_loss(cfg, D, predictions, weights)
+    return -ramp * d_loss
+
+
+def images_of(micro: MicroBatch, with_target: bool = True) -> dict[str, Tensor]:
+    images = {f"source_{index}": each for index, (each, _) in enumerate(micro.sources)}
+    if with_target:
+        (images["target"],) = micro.targets
+    return images
+
+
+def predict(T: Player, images: dict[str, Tensor]) -> dict[str, Prediction]:
+    """T.shared lets one pass serve both turns where it can."""
+    return {name: Prediction(*T.shared(each)) for name, each in images.items()}
+
+
+def what_d_sees(cfg: Settings, prediction: Prediction) -> Tensor:
+    logits, features = prediction
+    if cfg.method == "cdan":  # the outer product of Long et al. 2018
         return (logits.detach().softmax(1)[:, :, None] * features[:, None, :]).flatten(1)
     return features if cfg.d_input == "features" else logits.softmax(1)
 
 
-def domain_mean_weights(T: Player, micro: MicroBatch) -> Tensor:
-    return torch.stack([entropy_weight(T.shared(images)[0]).mean() for images in images_of(micro)])[None]
-
-
-def domain_loss(
-    verdicts: list[Tensor], outputs: Outputs, source_weights: list[float], mean_weights: Tensor | None
-) -> Tensor:
-    """D's cross-entropy, with the sources as 1 and the target as 0, each side counting half."""
-    losses = [*(softplus(-verdict) for verdict in verdicts[:-1]), softplus(verdicts[-1])]
-    if mean_weights is not None:
-        losses = [
-            loss * entropy_weight(logits) / mean
-            for loss, (logits, _), mean in zip(losses, outputs, mean_weights, strict=True)
-        ]
-    return (weighted_mean([loss.mean() for loss in losses[:-1]], source_weights) + losses[-1].mean()) / 2
-
-
-def domain_accuracy(verdicts: list[Tensor], source_weights: list[float]) -> Tensor:
-    called_source = [(verdict > 0).to(verdict.dtype).mean() for verdict in verdicts]
-    return (weighted_mean(called_source[:-1], source_weights) + 1 - called_source[-1]) / 2
-
-
-def adversarial_term(
-    cfg: Settings, D: Player, outputs: Outputs, source_weights: list[float], mean_weights: Tensor | None, step: Step
-) -> Tensor:
-    if cfg.method == "minimax":  # minus D's loss on the target
-        return -softplus(D(d_view(cfg, *outputs[-1]))).mean()
-    if cfg.method == "inverted":  # the target, labelled as a source (Tzeng et al. 2017)
-        return softplus(-D(d_view(cfg, *outputs[-1]))).mean()
-    ramp = math.tanh(5 * min(step.number / step.horizon, 1))  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
-    return -ramp * domain_loss([D(d_view(cfg, *output)) for output in outputs], outputs, source_weights, mean_weights)
+def mean_trust(T: Player, batch: Batch, domain: str) -> Tensor:
+    """Over the global batch. A micro-batch's own mean would make the run depend on the layout."""
+    return batch.mean(lambda micro: entropy_weight(Prediction(*T.shared(images_of(micro)[domain])).logits))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gan_common.evaluation import evaluator
+from gan_common.evaluation import frechet
 from gan_common.evaluation.extractors import Extractor
+from gan_common.messages import already_warned
 from gan_common.trained import scoring
 from support import reset_accelerate, write_images, write_random_inception
 
@@ -46,6 +47,7 @@ def _fresh_process_state(tmp_path, monkeypatch):
     yield
     torch.set_default_dtype(torch.float32)
     reset_accelerate()
+    already_warned.clear()
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def quick_extractor(monkeypatch):
     def load(name, file, device):
         return Extractor(name, "eval/fd_resnet18", "none", "quick", features, torch.eye(3) / 50)
 
-    monkeypatch.setattr(evaluator, "load_extractor", load)
+    monkeypatch.setattr(frechet, "load_extractor", load)
     monkeypatch.setattr(scoring, "load_extractor", load)
     monkeypatch.setenv("GAN_COMMON_CACHE", "cache")
     return batches

@@ -15,7 +15,7 @@ import train_cgan
 from gan_common import UserError
 from gan_common.data import load_images
 from gan_common.evaluation import Evaluator
-from gan_common.evaluation.metrics import LinearProbe
+from gan_common.evaluation.conditions import LinearProbe
 from gan_common.models import NetworkSettings, build_networks
 from gan_common.run import load_export
 from support import QUIET, TINY, assert_identical, exported, metrics, train, write_images

@@ -1,7 +1,5 @@
 """How a global batch is cut up, and the order and noise that go into it."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
@@ -18,18 +16,18 @@ CPU = torch.device("cpu")
 
 
 def step_of(layout, number=1, seed=0):
-    return Step(number, last=9, horizon=9, seed=seed, layout=layout, device=CPU, players={}, timed=nullcontext)
+    return Step(number, last=9, horizon=9, seed=seed, layout=layout, device=CPU)
 
 
 @given(st.integers(1, 24), st.integers(1, 4), st.integers(1, 8), st.integers(1, 9), st.integers(1, 3))
 def test_micro_batches_of_any_layout_add_up_to_the_global_batch(groups, group_size, processes, accumulation, per_group):
     size, processes = groups * group_size, min(processes, groups)
     streams = {"z": normal(3), "other": normal(2, batch_size=groups * per_group)}
-    ((_, whole),) = step_of(Layout(size, group_size)).batch(**streams)._visit("")
+    ((_, whole),) = step_of(Layout(size, group_size)).batch(**streams).visit("")
     parts = [
         part
         for rank in range(processes)
-        for part in step_of(Layout(size, group_size, processes, rank, accumulation)).batch(**streams)._visit("")
+        for part in step_of(Layout(size, group_size, processes, rank, accumulation)).batch(**streams).visit("")
     ]
     assert torch.equal(torch.cat([micro.z for _, micro in parts]), whole.z)
     assert torch.equal(torch.cat([micro.other for _, micro in parts]), whole.other)

@@ -13,8 +13,7 @@ import train_dcgan
 from equivalence import plain
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.evaluation import evaluator, picture_grid
-from gan_common.evaluation.metrics import FrechetDistance
+from gan_common.evaluation import feature_distance, frechet, picture_grid
 from gan_common.run import load_export
 from support import (
     DCGAN,
@@ -76,10 +75,10 @@ def test_resnet18_scores_the_same_on_two_processes_and_is_never_called_fid(pictu
 
 def test_resnet18_tells_real_images_from_damaged_ones():
     data = load_images("fashion-mnist-sample", 32)
-    extractor = evaluator.load_extractor("resnet18", None, torch.device("cpu"))
+    extractor = frechet.load_extractor("resnet18", None, torch.device("cpu"))
     sets = (data.images[:200], data.images[200:400], data.images[data.labels == 1][:200])
     reference, *others = (extractor(torch.tensor(each)) for each in sets)
-    real, one_class = map(FrechetDistance(reference), others)
+    real, one_class = (feature_distance(each, reference) for each in others)
     assert 2 * real < one_class
 
 
@@ -108,7 +107,7 @@ def test_evaluating_or_not_gives_the_same_weights(pictures):
 
 def test_the_best_generator_outlives_a_collapse_and_a_restart(pictures, quick_extractor, monkeypatch, capsys):
     scores = iter([50.0, 20.0, float("nan"), 90.0])
-    monkeypatch.setattr(FrechetDistance, "__call__", lambda *args: next(scores))
+    monkeypatch.setattr(frechet, "feature_distance", lambda *args: next(scores))
     train(train_dcgan, f"{SCORED} --data {pictures} --output-dir run")
     at_step_4 = load_export("run/export").state_dict()
     train(train_dcgan, f"{SCORED} --data {pictures} --output-dir run --steps 8")
@@ -149,10 +148,10 @@ def test_inception_is_downloaded_from_torch_fidelitys_address(inception_weights,
         feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.with_name("gone.pth").as_uri()
     )
     with pytest.raises(UserError, match="pass it as --inception-weights FILE"):
-        evaluator.load_extractor("inception", None, torch.device("cpu"))
+        frechet.load_extractor("inception", None, torch.device("cpu"))
     monkeypatch.setattr(feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.as_uri())
     extractors = [
-        evaluator.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
+        frechet.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
     ]
     assert extractors[0].weights == extractors[1].weights
 

@@ -124,7 +124,9 @@ def test_a_mistake_names_its_fix_and_writes_nothing(kind, choices, message, runs
 def test_the_model_card_has_the_recipe_and_the_score_and_no_path(runs, pictures):
     card = ModelCard.load(runs / "plain/export/README.md")
     assert card.data.pipeline_tag == "unconditional-image-generation"
-    assert f"(not FID): **{config(runs / 'plain/export')['score']['value']:.2f}**, from 8 generated" in card.text
+    value = config(runs / "plain/export")["score"]["value"]
+    assert f"**{value:.2f}**, the Frechet distance in resnet18's features from 8 generated" in card.text
+    assert "FID" not in card.text
     assert '"batch_size": 16' in card.text
     assert not any(str(pictures) in (runs / "plain/export" / name).read_text() for name in ("README.md", "config.json"))
     example = (

@@ -17,7 +17,6 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.evaluation.metrics import FrechetDistance
 from gan_common.trained import ScoreSettings, compare_runs, score, scoring
 from support import (
     QUIET,
@@ -46,7 +45,9 @@ def scored(subject, **settings):
 def test_every_score_equals_calculate_metrics(inception_weights, monkeypatch):
     from torch_fidelity import calculate_metrics
 
-    monkeypatch.setattr(FrechetDistance, "__call__", lambda *args: 7.0)  # slow, and tested with training's scores
+    monkeypatch.setattr(
+        "gan_common.evaluation.metrics.feature_distance", lambda *args: 7.0
+    )  # slow, and tested with training's scores
     rng = np.random.default_rng(0)
     for folder, count, brightest in [("fake", 20, 256), ("real", 10, 150)]:
         shapes = [rng.integers(0, rng.integers(60, brightest), (3, 3, 3), np.uint8) for _ in range(count)]

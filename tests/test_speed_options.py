@@ -36,7 +36,7 @@ def test_all_groups_at_once_equal_a_call_for_each(rows, groups, shape):
     torch.manual_seed(0)
     nn.init.normal_(norm.weight)
     x, weights = torch.randn(2, rows * groups, *shape, dtype=torch.float64, requires_grad=True)
-    outputs = norm(x), norm._all_at_once(x, rows)
+    outputs = norm(x), norm._all_at_once(x, rows, None)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), [x, *norm.parameters()]) for y in outputs))
 

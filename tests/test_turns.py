@@ -179,9 +179,9 @@ def test_a_step_reads_nothing_back_from_the_device(precision, monkeypatch):
     for name in ("item", "tolist", "__bool__", "__int__", "__float__", "cpu", "numpy"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(
-            torch.Tensor, name, lambda *args, original=original: reads.append(t.run._step) or original(*args)
+            torch.Tensor, name, lambda *args, original=original: reads.append(t.run.step_number) or original(*args)
         )
     for batch in t.batches():
         t.play(t.D, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
         t.play(t.G, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
-    assert set(reads) == {10, 20, 30}
+    assert set(reads) == {1, 10, 20, 30}  # each player's first turn is watched for layers that change themselves

@@ -10,9 +10,9 @@ from gan_common.run import Run, RunSettings, accelerator_options
 from gan_common.training import Player, layout_safe, normal
 
 
-def toy(generator=None, discriminator=None, fused=True, **settings):
-    settings = RunSettings(
-        **{"batch_size": 8, "norm_group": 2, "steps": 3, "wandb": "disabled", "output_dir": "run", **settings}
+def toy(generator=None, discriminator=None, fused=True, settings=None, **changes):
+    settings = settings or RunSettings(
+        **{"batch_size": 8, "norm_group": 2, "steps": 3, "wandb": "disabled", "output_dir": "run", **changes}
     )
     accelerator = Accelerator(**accelerator_options(settings))
     run = Run(settings, accelerator)

@@ -1,10 +1,9 @@
 """One float64 run of a script on real CPU processes, which keeps a checkpoint of every step."""
 
+import json
 import multiprocessing
 import multiprocessing.connection
 import os
-import pickle
-import random
 import runpy
 import socket
 import sys
@@ -13,13 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from gan_common.run import Run
-from gan_common.storage import checkpoints
-
-_UNKEYED = "drew-unkeyed-random-numbers"
+from gan_common.checking.inspector import Inspector
+from gan_common.run.observer import observers
 
 
 @dataclass(frozen=True)
@@ -33,9 +29,19 @@ class Trial:
         return self.folder / "run"
 
     @property
-    def drew_unkeyed(self) -> bool:
-        """Whether a global random generator moved between two steps."""
-        return (self.folder / _UNKEYED).exists()
+    def checkpoints(self) -> dict[int, Path]:
+        return {int(path.stem.removeprefix("step-")): path for path in self.folder.glob("checkpoints/step-*")}
+
+    def notes(self) -> dict[str, Any]:
+        return json.loads((self.folder / "notes.json").read_text())
+
+    def passes(self) -> list[dict[str, Any]]:
+        return [each for file in sorted(self.folder.glob("passes-*.json")) for each in json.loads(file.read_text())]
+
+    def warnings(self) -> list[str]:
+        """The first line of each that the script printed."""
+        lines = (self.folder / "0.log").read_text(errors="replace").splitlines()
+        return list(dict.fromkeys(line for line in lines if line.startswith("Warning: ")))
 
     def run(self, script: Path, flags: Sequence[str], seconds: float | None = None) -> str | None:
         """None on success, else the end of what the first process to fail printed."""
@@ -78,26 +84,9 @@ class Trial:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
             torch.set_num_threads(max(torch.get_num_threads() // self.processes, 1))
         torch.set_default_dtype(torch.float64)
-        self._instrument()
+        observers.append(Inspector(self.folder, rank))
         fixed = {"output-dir": self.run_folder, "accumulation-steps": self.accumulation_steps}
         sys.argv = [str(script), "--steps=4", *flags, *(f"--{name}={value}" for name, value in fixed.items())]
-        sys.argv += ["--checkpoint-every=1", "--mixed-precision=no", "--wandb=disabled"]
+        sys.argv += ["--checkpoint-every=1", "--log-every=1", "--mixed-precision=no", "--wandb=disabled"]
         sys.path.insert(0, str(script.resolve().parent))
         runpy.run_path(str(script), run_name="__main__")
-
-    def _instrument(self) -> None:
-        """Changes this process alone, which ends with the script."""
-        checkpoints.KEPT = sys.maxsize
-        begin, after, states = Run.__init__, Run._after, set()
-
-        def begin_unscored(run: Run, settings: Any, accelerator: Any) -> None:
-            vars(settings).update(dict.fromkeys(vars(settings).keys() & {"eval_every", "sample_every"}, 0))
-            begin(run, settings, accelerator)
-
-        def after_watched(run: Run, *args: Any) -> None:
-            states.add(pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate())))
-            if len(states) > 1:
-                (self.folder / _UNKEYED).touch()
-            after(run, *args)
-
-        Run.__init__, Run._after = begin_unscored, after_watched  # type: ignore[method-assign, assignment]

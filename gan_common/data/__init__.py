@@ -1,6 +1,6 @@
 """Finding, decoding, caching and serving images."""
 
-from gan_common.data.domains import Domains, DomainSettings, load_domains
+from gan_common.data.domains import Domains, DomainSettings, Part, load_domains
 from gan_common.data.image_set import ImageSet
 from gan_common.data.load import DataSettings, load_images
 from gan_common.data.own_dataset import dataset_stream
@@ -11,6 +11,7 @@ __all__ = [
     "DomainSettings",
     "Domains",
     "ImageSet",
+    "Part",
     "array_stream",
     "dataset_stream",
     "image_stream",

@@ -48,11 +48,14 @@ class DomainSettings(DataSettings):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Some rows of a set of images. For every image of the set, `labels` has an index into the classes, or -1."""
+    """The images of one domain that serve one purpose."""
 
     data: ImageSet
+    """All the domain's images."""
     rows: np.ndarray
+    """The indices of those that belong to this part."""
     labels: np.ndarray
+    """For every image of `data`, an index into `Domains.classes`, or -1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,7 @@ class Domains:
     channels: int
     """1 for grey and 3 for colour, in every domain."""
     sources: list[Part]
-    """The images to train on. Each part has its `data`, the `rows` of it to use, and `labels` for all of it."""
+    """The images to train on."""
     held_out: list[Part]
     """The sources' images that are kept out of training, to measure accuracy on."""
     batch_sizes: list[int]

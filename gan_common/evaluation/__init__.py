@@ -1,7 +1,24 @@
-"""Scores through torch-fidelity, and grids of pictures."""
+"""Scores through torch-fidelity, validation, and grids of pictures: our two evaluators, and what they are made of."""
 
 from gan_common.evaluation.adaptation import AdaptationEvaluator
-from gan_common.evaluation.evaluator import EvalSettings, Evaluator
+from gan_common.evaluation.evaluator import Evaluator
+from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, frechet_distance
+from gan_common.evaluation.inputs import FixedInputs
+from gan_common.evaluation.items import fixed_subset
+from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
+from gan_common.evaluation.validation import validate
 
-__all__ = ["AdaptationEvaluator", "EvalSettings", "Evaluator", "picture_grid"]
+__all__ = [
+    "AdaptationEvaluator",
+    "EvalSettings",
+    "Evaluator",
+    "FixedInputs",
+    "FrechetResult",
+    "FrechetScore",
+    "feature_distance",
+    "fixed_subset",
+    "frechet_distance",
+    "picture_grid",
+    "validate",
+]

@@ -1,116 +1,129 @@
-"""How well a classifier does on both domains. Nothing measured here feeds back into training or the export."""
+"""How well a classifier does on both domains. It is built on public names alone, and never feeds back into training."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gan_common.data import Domains
-from gan_common.data.domains import Part
-from gan_common.data.serving import to_unit_range
-from gan_common.evaluation.features import CHUNK, shared_rows
-from gan_common.evaluation.metrics import FrechetDistance
+from gan_common import warn
+from gan_common.data import Domains, Part
+from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.plots import confusion_picture, feature_picture
-from gan_common.messages import say, warn
-from gan_common.processes import on_main
+from gan_common.evaluation.validation import validate
 from gan_common.run import Run
-from gan_common.training import EMA, Player
-from gan_common.training.streams import keyed_rng
+from gan_common.training import Player, keyed_rng
 
+_IN_A_GRID = 64
 _MOST_FOR_FEATURES = 2000
-_CHUNKS_FOR_BATCH_NORM = 16
+_FOR_BATCH_NORM, _AT_ONCE = 1024, 64
 
 
 class AdaptationEvaluator:
-    """For a player that gives (logits, features). Making it logs a grid of each domain. Every process calls it."""
+    """Accuracies and pictures of a classifier on its sources and its target. Every process calls every method.
 
-    def __init__(self, run: Run, domains: Domains, task: Player) -> None:
+    Making it logs a grid of each domain.
+
+    Args:
+        run: The run to report to.
+        domains: The data.
+        task: The classifier's player. Its network gives (logits, features).
+        name: Tells this evaluator's scores and pictures from those of the run's others.
+    """
+
+    def __init__(self, run: Run, domains: Domains, task: Player, *, name: str = "") -> None:
         self._run, self._domains, self._task = run, domains, task
+        name = run.evaluator_name(name)
+        self._prefix, self._suffix = (f"{name}/", f"_{name}") if name else ("", "")
         parts = {f"source_{index}": part for index, part in enumerate(domains.sources)} | {"target": domains.target}
-        for name, part in parts.items():
+        for domain, part in parts.items():
             if part:
-                run.log({f"samples/{name}": picture_grid(torch.tensor(part.data.images[_some_rows(part, CHUNK)]))})
+                grid = picture_grid(torch.tensor(part.data.images[_some_rows(part, _IN_A_GRID)]))
+                run.log({f"samples/{domain}{self._suffix}": grid})
 
     def classifier(self) -> nn.Module:
-        """The task network as it is now. Any BatchNorm that trains gets its statistics from the sources alone."""
-        chosen = [(part, _some_rows(part, CHUNK * _CHUNKS_FOR_BATCH_NORM)) for part in self._domains.sources]
-        chunks = (
-            [self._images(part, chunk)]
-            for part, rows in chosen
-            for chunk in np.array_split(rows, len(rows) // CHUNK or 1)
-        )
-        return EMA(self._task, half_life=0).for_inference(chunks)
+        """A copy of the task network as it is now. BatchNorm that trains gets its statistics from the sources alone."""
+        return self._task.for_inference(self._source_batches())
 
-    @torch.no_grad()
     def log_scores(self) -> None:
-        """Log accuracies, a confusion matrix, and the distance between the domains' features with a picture of them."""
-        domains = self._domains
-        with self._run._aside():
+        """Report accuracies and the distance between the domains' features, and log pictures of both."""
+        run, domains = self._run, self._domains
+        with run.aside():
             network = self.classifier()
-            held_out = [self._outputs(network, part, part.rows) for part in domains.held_out]
-            test = self._outputs(network, domains.test, domains.test.rows) if domains.test else None
-            features = None
+            held_out = {
+                index: self._confusion(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
+            }
+            test = self._confusion(network, domains.test) if domains.test else None
+            if any(each is not None and np.isnan(each).any() for each in (*held_out.values(), test)):
+                warn(f"At step {run.step_number} the classifier's outputs are not finite. Try a lower learning rate.")
+                self._report_accuracy("target" if domains.test else "source", math.nan)
+                return
+            if held_out:
+                run.log(
+                    {f"eval/{self._prefix}source_{index}_accuracy": _accuracy(each) for index, each in held_out.items()}
+                )
+                sources = np.sum(list(held_out.values()), axis=0)
+                self._report_accuracy("source", _accuracy(sources))
+            if test is not None:
+                self._report_accuracy("target", _accuracy(test))
+                run.log({f"eval/{self._prefix}target_samples": int(test.sum())})
+                self._log_classes("target", test)
+            elif held_out:
+                self._log_classes("source", sources)
             if domains.target:
-                features = self._features(network, domains.sources), self._features(network, [domains.target])
-            on_main(lambda: self._report(held_out, test, features))
+                self._compare_features(
+                    self._features(network, domains.sources), self._features(network, [domains.target])
+                )
 
-    def _images(self, part: Part, rows: np.ndarray) -> Tensor:
-        return to_unit_range(torch.tensor(part.data.images[rows], device=self._run._accelerator.device))
+    def _source_batches(self) -> Iterator[list[Tensor]]:
+        for part in self._domains.sources:
+            rows = _some_rows(part, _FOR_BATCH_NORM)
+            for chunk in np.array_split(rows, len(rows) // _AT_ONCE or 1):
+                pixels = torch.tensor(part.data.images[chunk], device=self._run.accelerator.device)
+                yield [pixels.to(torch.get_default_dtype()) / 127.5 - 1]
 
-    def _outputs(self, network: nn.Module, part: Part, rows: np.ndarray) -> Tensor:
-        """On the main process, a row for each image: its predicted class (NaN if it has none), then its features."""
+    def _confusion(self, network: nn.Module, part: Part) -> np.ndarray:
+        """Counts by true class and predicted class, or NaN if an output is not finite."""
 
-        def compute(start: int, stop: int) -> Tensor:
-            logits, features = network(self._images(part, rows[start:stop]))
-            guesses = logits.argmax(1).where(logits.isfinite().all(1), math.nan)
-            return torch.cat([guesses[:, None], features], dim=1)
+        def predict(images: Tensor) -> tuple[Tensor, Tensor]:
+            logits, _ = network(images)
+            return logits.argmax(1), logits.isfinite().all(1)
 
-        return shared_rows(self._run._accelerator, len(rows), compute)
+        guesses, are_finite = validate(self._run, part.data, predict, rows=part.rows)
+        if not are_finite.all():
+            return np.array(math.nan)
+        counts = np.zeros((len(self._domains.classes),) * 2, dtype=np.int64)
+        np.add.at(counts, (part.labels[part.rows], guesses.numpy()), 1)
+        return counts
 
     def _features(self, network: nn.Module, parts: list[Part]) -> Tensor:
         most = math.ceil(_MOST_FOR_FEATURES / len(parts))
-        return torch.cat([self._outputs(network, part, _some_rows(part, most)) for part in parts])[..., 1:]
+        features = [
+            validate(self._run, part.data, lambda images: network(images)[1], rows=_some_rows(part, most))
+            for part in parts
+        ]
+        return torch.cat(features)
 
-    def _report(self, held_out: list[Tensor], test: Tensor | None, features: tuple[Tensor, Tensor] | None) -> None:
-        run, domains, headline = self._run, self._domains, {}
-        if any(outputs.isnan().any() for outputs in (*held_out, test) if outputs is not None):
-            warn(f"At step {run._step} the classifier's outputs are not finite. Try a lower learning rate.")
-            run._record.headline = {f"eval/{'target' if domains.test else 'source'}_accuracy": math.nan}
-            run.log(run._record.headline)
-            return
-        confusions = {
-            index: self._confusion(part, outputs)
-            for index, (part, outputs) in enumerate(zip(domains.held_out, held_out, strict=True))
-            if len(part.rows)
-        }
-        if confusions:
-            run.log({f"eval/source_{index}_accuracy": _accuracy(each) for index, each in confusions.items()})
-            confusion = np.sum(list(confusions.values()), axis=0)
-            headline["eval/source_accuracy"] = _accuracy(confusion)
-        if domains.test and test is not None:
-            confusion = self._confusion(domains.test, test)
-            headline["eval/target_accuracy"] = _accuracy(confusion)
-            run.log({"eval/target_samples": confusion.sum()})
-        if headline:  # of the target where it has labels, else of the held-out sources
-            domain = "target" if domains.test else "source"
-            for name, row, right in zip(domains.classes, confusion, confusion.diagonal(), strict=True):
+    def _report_accuracy(self, domain: str, accuracy: float) -> None:
+        self._run.report_score(f"{self._prefix}{domain}_accuracy", accuracy, better="higher")
+
+    def _log_classes(self, domain: str, confusion: np.ndarray) -> None:
+        run, classes = self._run, self._domains.classes
+        if run.accelerator.is_main_process:
+            for name, row, right in zip(classes, confusion, confusion.diagonal(), strict=True):
                 if row.any():
-                    run.log({f"eval/{domain}_class_accuracy/{name}": right / row.sum()})
-            run.log({"samples/confusion": confusion_picture(confusion, domains.classes, domain)})
-        if features and min(map(len, features)) > 1:
-            headline["eval/domain_distance"] = FrechetDistance(features[0])(features[1])
-            if np.isfinite(headline["eval/domain_distance"]):
-                run.log({"samples/features": feature_picture(*features)})
-        run.log(headline)
-        run._record.headline = headline
-        say(f"step {run._step}: " + "  ".join(f"{name} {value:.3f}" for name, value in headline.items()))
+                    run.log({f"eval/{self._prefix}{domain}_class_accuracy/{name}": right / row.sum()})
+            run.log({f"samples/confusion{self._suffix}": confusion_picture(confusion, classes, domain)})
 
-    def _confusion(self, part: Part, outputs: Tensor) -> np.ndarray:
-        counts = np.zeros((len(self._domains.classes),) * 2, dtype=np.int64)
-        np.add.at(counts, (part.labels[part.rows], outputs[:, 0].long().numpy()), 1)
-        return counts
+    def _compare_features(self, source: Tensor, target: Tensor) -> None:
+        run = self._run
+        if run.accelerator.is_main_process and min(len(source), len(target)) > 1:
+            distance = feature_distance(target, source)
+            run.report_score(f"{self._prefix}domain_distance", distance, better=None)
+            if math.isfinite(distance):
+                run.log({f"samples/features{self._suffix}": feature_picture(source, target)})
 
 
 def _accuracy(confusion: np.ndarray) -> float:

@@ -1,142 +1,102 @@
-"""Looking at a generator while it trains, without touching the training."""
+"""Looking at a generator while it trains, without touching the training. It is built on public names alone."""
 
-import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gan_common.data import ImageSet
-from gan_common.evaluation.extractors import Extractor, extractor_name, load_extractor
-from gan_common.evaluation.features import CHUNK, real_features, real_subset, shared_rows
+from gan_common.evaluation.conditions import LinearProbe, conditional_grid
+from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore
 from gan_common.evaluation.inputs import FixedInputs
-from gan_common.evaluation.metrics import FrechetDistance, LinearProbe
-from gan_common.evaluation.pictures import conditional_grid, picture_grid, to_uint8
-from gan_common.limits import Limits
-from gan_common.messages import UserError, say, warn
-from gan_common.processes import from_all, on_main, wait_patiently
+from gan_common.evaluation.pictures import picture_grid
 from gan_common.run import Run
-from gan_common.settings.fields import option
-from gan_common.training import EMA, Stream
+from gan_common.training import EMA, Player, Stream, repeatable
 
-_CHUNKS_FOR_BATCH_NORM = 16
-
-
-@dataclass(kw_only=True)
-class EvalSettings:
-    """How a generator is scored and pictured."""
-
-    sample_every: int = option(250)
-    """Steps between grids of samples; 0 for none."""
-    eval_every: int = option(500)
-    """Steps between scores; 0 for none."""
-    eval_samples: Annotated[int, Limits(2)] = option(2000)
-    """Generated images per score. Scores compare only at equal counts; papers use 50,000."""
-    eval_real_samples: Annotated[int, Limits(2)] | None = option(None)
-    """Real images per score, up to all there are. By default, as many as are generated."""
-    fid_features: Literal["auto", "inception", "resnet18"] = option("auto")
-    """inception gives FID, and resnet18 a cheap stand-in. auto takes Inception on a GPU and ResNet-18 elsewhere."""
-    inception_weights: str | None = option(None)
-    """A file with torch-fidelity's Inception weights, in place of its download."""
+_IN_A_GRID = 64
+_FOR_BATCH_NORM = 1024
 
 
 class Evaluator:
-    """Scores and pictures of the averaged generator, which takes `noise` and, if given, a row of `conditions`.
+    """Scores and pictures of a generator. Every process calls every method.
 
-    `conditions` has a label or an embedding for each image. Making the evaluator fetches the feature extractor and
-    logs a grid of the real images. Every process calls every method.
+    Making it fetches the feature extractor and logs a grid of the real images.
+
+    Args:
+        settings: How to score.
+        run: The run to report to.
+        data: The real images: an `ImageSet`, or any other set that `FrechetScore` takes.
+        ema: The generator's average, or its `Player`.
+        noise: The stream of the generator's noise, or a list with one for each of its noise arguments.
+        conditions: A label or an embedding for each real image, if the generator takes one as its last argument.
+        name: Tells this evaluator's scores and pictures from those of the run's others.
     """
 
     def __init__(
         self,
         settings: EvalSettings,
         run: Run,
-        data: ImageSet,
-        ema: EMA,
-        noise: Stream,
+        data: ImageSet | Any,
+        ema: EMA | Player,
+        noise: Stream | Sequence[Stream],
         conditions: np.ndarray | None = None,
+        *,
+        name: str = "",
     ) -> None:
-        self._run, self._data, self._ema, self._conditions = run, data, ema, conditions
-        self._inputs = FixedInputs(run._settings.seed, noise, conditions, run._accelerator.device)
-        self._count = settings.eval_samples
-        self._real_rows = real_subset(data, settings.eval_real_samples or settings.eval_samples)
-        self._extractor = _choose_extractor(settings, run, data) if settings.eval_every else None
-        self._has_measured_real = False
+        self._run, self._data, self._ema, self._noise, self._conditions = run, data, ema, noise, conditions
+        self._score = FrechetScore(settings, run, data, name=name, generated_samples=settings.eval_samples)
+        self._scored_inputs = self._inputs(settings.eval_samples, conditions)
+        self._statistics_inputs = self._inputs(_FOR_BATCH_NORM, conditions, "statistics")
         self._probe: LinearProbe | None = None
-        if self._extractor:
-            self._protocol = run._facts["evaluation"] = self._extractor.protocol(self._count, len(self._real_rows))
-        run.log({"samples/real": picture_grid(torch.tensor(data.images[real_subset(data, CHUNK)]))})
+        self._suffix = f"_{self._score.name}" if self._score.name else ""
+        run.log({f"samples/real{self._suffix}": picture_grid(self._score.real_images(_IN_A_GRID))})
 
     def generator(self) -> nn.Module:
-        """The averaged generator as it is now, ready for inference."""
-        return self._ema.for_inference(self._inputs.chunk(each, "statistics") for each in range(_CHUNKS_FOR_BATCH_NORM))
+        """A copy of the generator as it is now, in eval mode, with BatchNorm's statistics measured for its weights."""
+        return self._ema.for_inference(self._statistics_inputs)
 
     @torch.no_grad()
     def log_samples(self) -> None:
         """Log a grid made from the same noise each time, with a row for each of some conditions if there are any."""
-        with self._run._aside():
-            if self._run._accelerator.is_main_process:
-                generator, z = self.generator(), self._inputs.chunk(0)[0]
-                if self._conditions is None:
-                    grid = picture_grid(generator(z))
+        run = self._run
+        with run.aside(), repeatable(run.accelerator.device, "grid"):
+            if run.accelerator.is_main_process:
+                generator = self.generator()
+                if self._conditions is not None and isinstance(self._data, ImageSet):
+                    noise = self._inputs(_IN_A_GRID, None).chunk(0)
+                    grid = conditional_grid(generator, noise, self._data, self._conditions)
                 else:
-                    grid = conditional_grid(generator, z, self._data, self._conditions)
-                self._run.log({"samples/generated": grid})
+                    grid = picture_grid(generator(*self._inputs(_IN_A_GRID, self._conditions).chunk(0)))
+                run.log({f"samples/generated{self._suffix}": grid})
 
-    @torch.no_grad()
     def log_score(self) -> None:
-        """Log the Frechet distance and how well conditions are obeyed, and keep the generator if it is the best."""
-        run, extractor = self._run, self._extractor
-        if extractor is None:
+        """Report the Frechet distance and how well conditions are obeyed, and keep the generator if it is the best."""
+        if not self._score.is_on:
             return
-        with run._aside():
-            if not self._has_measured_real:
-                real = real_features(run._accelerator, extractor, self._data, self._real_rows)
-                on_main(lambda: self._measure_real(real))
-                self._has_measured_real = True
+        with self._run.aside():
             generator = self.generator()
+            result = self._score.report(
+                self._scored_inputs, through=lambda inputs: generator(*inputs), keep_best=generator
+            )
+            labels = self._data.labels if isinstance(self._data, ImageSet) and self._conditions is not None else None
+            if result and labels is not None and labels.min() >= 0 and self._run.accelerator.is_main_process:
+                self._report_obedience(result, labels)
 
-            def extract(start: int, stop: int) -> Tensor:
-                return extractor(to_uint8(generator(*self._inputs.chunk(start // CHUNK)))[: stop - start])
+    def _report_obedience(self, result: FrechetResult, labels: np.ndarray) -> None:
+        """How often a probe that was fitted on the real images gives a sample the class that it was asked for."""
+        if self._probe is None:
+            real_labels = torch.tensor(labels[self._score.real_rows])
+            self._probe = LinearProbe(result.real_features, real_labels, int(labels.max()) + 1)
+        # Any array with a row for each image is shuffled as the conditions were.
+        asked = torch.cat([chunk[-1] for chunk in self._inputs(len(result.features), labels)]).cpu()
+        prefix = f"{self._score.name}/" if self._score.name else ""
+        self._run.report_score(
+            f"{prefix}condition_accuracy", self._probe.accuracy(result.features, asked), better="higher"
+        )
+        self._run.report_score(f"{prefix}probe_accuracy", self._probe.held_out_accuracy, better=None)
 
-            features = shared_rows(run._accelerator, self._count, extract)
-            on_main(lambda: self._report(extractor.key, generator, features))
-
-    def _measure_real(self, real: Tensor) -> None:
-        self._distance, labels = FrechetDistance(real), self._data.labels
-        if self._conditions is not None and labels is not None and labels.min() >= 0:
-            self._probe = LinearProbe(real, torch.tensor(labels[self._real_rows]), int(labels.max()) + 1)
-
-    def _report(self, key: str, generator: nn.Module, features: Tensor) -> None:
-        run, scores = self._run, {key: self._distance(features)}
-        if self._probe and self._data.labels is not None:
-            asked = self._inputs.labels(self._data.labels, self._count)
-            scores["eval/condition_accuracy"] = self._probe.accuracy(features, asked)
-            scores["eval/probe_accuracy"] = self._probe.held_out_accuracy
-        run.log({**scores, **{f"eval/{name}": each for name, each in self._protocol.items()}})
-        say(f"step {run._step}: " + "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
-        if math.isfinite(scores[key]):
-            run._record.keep_if_best(generator, run._step, {"key": key, "value": scores[key], **self._protocol})
-
-
-def _choose_extractor(settings: EvalSettings, run: Run, data: ImageSet) -> Extractor | None:
-    device, earlier = run._accelerator.device, run._earlier_facts.get("evaluation", {}).get("extractor")
-    name = extractor_name(settings.fid_features, settings.inception_weights, earlier, device)
-    is_optional = settings.fid_features == "auto" and not settings.inception_weights
-    extractor, problem = None, None
-    try:
-        if len(data) < 2:
-            raise UserError("A score needs at least 2 real images. Add some, or pass --eval-every 0.")
-        extractor = load_extractor(name, settings.inception_weights, device)
-    except UserError as error:
-        problem = str(error)
-    wait_patiently()
-    problem = next(filter(None, from_all(problem)), None)
-    if problem is None:
-        return extractor
-    if not is_optional:
-        raise UserError(problem)
-    warn(f"Training without scores. {problem}")
-    return None
+    def _inputs(self, count: int, conditions: np.ndarray | None, purpose: str = "samples") -> FixedInputs:
+        seed, device = self._run.settings.seed, self._run.accelerator.device
+        return FixedInputs(count, self._noise, conditions, seed=seed, device=device, purpose=purpose)

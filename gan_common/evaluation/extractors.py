@@ -30,6 +30,10 @@ class Extractor:
     features: Callable[[Tensor], Tensor]  # uint8, N x 3 x H x W, to float32, N x D
     head: Tensor  # classes x D, on the CPU: from features to logits without their bias, as the Inception Score has it
 
+    @property
+    def title(self) -> str:
+        return "FID" if self.name == "inception" else f"the Frechet distance in {self.name}'s features"
+
     def protocol(self, generated: int, real: int) -> dict[str, Any]:
         """What two scores must have in common to be compared."""
         return {
@@ -94,8 +98,9 @@ def _resnet18(device: torch.device) -> Extractor:
 
     def features(pixels: Tensor) -> Tensor:
         images = pixels.float() / 127.5 - 1
-        if images.shape[-1] < _RESNET_SMALLEST_INPUT:
-            images = F.interpolate(images, _RESNET_SMALLEST_INPUT, mode="bilinear")
+        if (shorter := min(images.shape[2:])) < _RESNET_SMALLEST_INPUT:
+            size = [round(side * _RESNET_SMALLEST_INPUT / shorter) for side in images.shape[2:]]
+            images = F.interpolate(images, size, mode="bilinear")
         return network(images.contiguous(memory_format=torch.channels_last))
 
     resizing = f"bilinear to {_RESNET_SMALLEST_INPUT} px if smaller"

@@ -1,6 +1,8 @@
-"""Features of many images, extracted by all processes together. Those of real images are cached by content."""
+"""Features of many images, extracted by all processes together. Those of an ImageSet are cached by content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,52 +13,86 @@ from torch import Tensor
 
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor
+from gan_common.evaluation.items import Chunks, shared_rows
+from gan_common.evaluation.pictures import to_uint8
 from gan_common.files import cache_folder, digest, write_atomically
+from gan_common.messages import UserError, warn
 from gan_common.processes import on_main
-from gan_common.training.streams import keyed_rng
+from gan_common.training.streams import repeatable
 
-CHUNK = 64  # images are made and measured in these fixed chunks, so the layout changes no score
 _FORMAT_VERSION = 1
+_BEYOND_THE_RANGE = 1.5  # resizing may overshoot [-1, 1] a little, and ImageNet's normalisation reaches 2.1
 
 
-def shared_rows(accelerator: Accelerator, count: int, compute: Callable[[int, int], Tensor]) -> Tensor:
-    """Exactly `count` rows, in order, on the main process. `compute(start, stop)` makes one chunk of them."""
-    starts, rows = range(0, count, CHUNK), None
-    for round_start in range(0, len(starts), accelerator.num_processes):
-        # Past the end a process repeats the last chunk, so that all have something to send. The repeat is dropped.
-        start = starts[min(round_start + accelerator.process_index, len(starts) - 1)]
-        chunk = compute(start, min(start + CHUNK, count))
-        padded = chunk.new_zeros(CHUNK, *chunk.shape[1:])
-        padded[: len(chunk)] = chunk
-        gathered = accelerator.gather(padded)[: count - starts[round_start]]
-        if accelerator.is_main_process:
-            rows = torch.empty(count, *chunk.shape[1:], dtype=chunk.dtype) if rows is None else rows
-            rows[starts[round_start] :][: len(gathered)] = gathered
-    return torch.empty(0) if rows is None else rows
+@dataclass
+class Images:
+    """Some rows of a set of items, and how an image is got from each."""
 
+    items: Any
+    rows: np.ndarray | None
+    through: Callable[[Any], Tensor] | None
+    device: torch.device
+    size: tuple[int, ...] = field(default=(), init=False)  # height and width, once a chunk has been read
 
-def real_subset(data: ImageSet, count: int) -> np.ndarray:
-    """The same images whatever the run's seed, so that runs compare, and not the first ones, which may be one class."""
-    return np.sort(keyed_rng("real subset").permutation(len(data))[:count])
+    @property
+    def chunks(self) -> Chunks:
+        return Chunks(self.items, self.device, self.rows)
 
+    def pixels(self, chunk: Any) -> Tensor:
+        return to_uint8(self._images(chunk))
 
-def real_features(accelerator: Accelerator, extractor: Extractor, data: ImageSet, indices: np.ndarray) -> Tensor:
-    """On the main process."""
-    name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, indices.tolist(), extractor.weights)
-    file, cached = cache_folder("features") / f"{name}.safetensors", {}
+    @torch.no_grad()
+    def first_pixels(self, *, are_generated: bool) -> Tensor:
+        """The first chunk. A generator's values may be anywhere, but stored images show which range they are in."""
+        with repeatable(self.device, "chunk", 0):
+            images = self._images(self.chunks.read(0))
+        if images.is_floating_point() and not (are_generated or isinstance(self.items, ImageSet)):
+            low, high = (float(each) for each in images.aminmax())
+            advice = f"Images to score must be uint8 or in [-1, 1], and these run from {low:.2f} to {high:.2f}."
+            if max(-low, high) > _BEYOND_THE_RANGE:
+                raise UserError(f"{advice} Undo their normalisation in a function, and pass it as through=.")
+            if low >= 0:
+                warn(f"{advice} If they are in [0, 1], pass through=lambda images: 2 * images - 1.", once=True)
+        return to_uint8(images)
 
-    def read_cache() -> bool:
-        try:
-            cached.update(load_file(file))
-        except (OSError, SafetensorError):
-            return False
-        return True
+    def features(self, accelerator: Accelerator, extractor: Extractor) -> Tensor:
+        """On the main process."""
 
-    def extract(start: int, stop: int) -> Tensor:
-        return extractor(torch.tensor(data.images[indices[start:stop]], device=accelerator.device))
+        def extract() -> Tensor:
+            return shared_rows(accelerator, self.chunks, lambda chunk: extractor(self.pixels(chunk)))
 
-    if on_main(read_cache):
-        return cached.get("features", torch.empty(0))
-    features = shared_rows(accelerator, len(indices), extract)
-    on_main(lambda: write_atomically(file, save({"features": features}, {"format_version": str(_FORMAT_VERSION)})))
-    return features
+        data = self.items
+        if not isinstance(data, ImageSet) or self.through or self.rows is None:
+            return extract()
+        name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, self.rows.tolist(), extractor.weights)
+        file, cached = cache_folder("features") / f"{name}.safetensors", {}
+
+        def read_cache() -> bool:
+            try:
+                cached.update(load_file(file))
+            except (OSError, SafetensorError):
+                return False
+            return True
+
+        if on_main(read_cache):
+            return cached.get("features", torch.empty(0))
+        features = extract()
+        on_main(lambda: write_atomically(file, save({"features": features}, {"format_version": str(_FORMAT_VERSION)})))
+        return features
+
+    def _images(self, chunk: Any) -> Tensor:
+        images: Any = self.through(chunk) if self.through else chunk
+        if isinstance(images, Mapping):
+            found = [each for each in images.values() if isinstance(each, Tensor) and each.ndim == 4]
+            images = found[0] if len(found) == 1 else images
+        elif isinstance(images, list | tuple):
+            images = images[0]
+        is_tensor = isinstance(images, Tensor) and (images.is_floating_point() or images.dtype == torch.uint8)
+        if not (is_tensor and images.ndim == 4 and images.shape[1] in (1, 3)):
+            given = f"{images.dtype} of shape {tuple(images.shape)}" if isinstance(images, Tensor) else "no one tensor"
+            raise UserError(
+                f"Images must be float or uint8, N x C x H x W, with 1 or 3 channels, and these are {given}.\n"
+                "Pass a function that picks or reshapes them as through=."
+            )
+        self.size = tuple(images.shape[2:])
+        return images

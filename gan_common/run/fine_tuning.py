@@ -12,8 +12,8 @@ from gan_common.messages import UserError, say, some_of
 from gan_common.models.parts import ClassCode
 from gan_common.run.run import Run
 from gan_common.settings.fields import location
-from gan_common.storage.checkpoints import state_digest
 from gan_common.storage.saved_weights import SavedWeights, plain_key, read_weights
+from gan_common.storage.state import packed_digest
 from gan_common.training.spectral import refit_spectral_norms, spectral_norms
 
 
@@ -28,18 +28,24 @@ class FineTuneSettings:
 
 
 def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> None:
-    """Apply --init-from and --freeze to plain networks, before they become players. The keywords name them."""
-    if settings.init_from and not run._has_trained:  # a run that continues no longer needs the file
+    """Apply `--init-from` and `--freeze` to plain networks, before they become players.
+
+    Args:
+        settings: Where to start from, and what to freeze.
+        run: The run. One that continues takes its weights from its checkpoint, and no longer needs the file.
+        networks: The networks, under the names that `--freeze` uses for them.
+    """
+    if settings.init_from and not run.has_trained:
         saved = read_weights(Path(settings.init_from).expanduser())
         sections = _match_sections(saved, networks)
         if not sections:
             raise UserError(
                 f"Nothing in {settings.init_from} fits these networks. It holds {_sample(saved.tensors)}; they have "
                 f"{_sample(dict(next(iter(networks.values())).named_parameters()))}.\n"
-                "Use the --architecture, --image-size and --width that it was trained with."
+                "Build the networks with the architecture and the sizes that it was trained with."
             )
         tensors = {key: each.detach().contiguous() for key, each in saved.tensors.items()}
-        run._facts["init_from"] = {"weights": state_digest("", tensors)[:32]}
+        run.pin("init_from", {"weights": packed_digest("", tensors)[:32]})
         for name, network in networks.items():
             say(f"{name}: {_load(network, saved, sections[name]) if name in sections else 'starts fresh'}")
     _freeze(settings.freeze, networks)

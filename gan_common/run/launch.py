@@ -19,7 +19,11 @@ _PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE",
 
 
 def accelerator_options(settings: RunSettings) -> dict[str, Any]:
-    """The keyword arguments for `Accelerator`."""
+    """The keyword arguments for `Accelerator`. It refuses a launch that could not keep the promise.
+
+    Args:
+        settings: The script's settings.
+    """
     for key in _UNSUPPORTED:  # before Accelerate tries to set one up
         if parse_flag_from_env(f"ACCELERATE_USE_{key}"):
             raise _unsupported(key)

@@ -44,10 +44,10 @@ class Profile:
         if not self._is_on:
             yield
             return
-        started = self._now()
+        before, started = self._seconds[part], self._now()  # a part may nest within itself
         with torch.profiler.record_function(part):
             yield
-            self._seconds[part] += self._now() - started
+            self._seconds[part] = before + self._now() - started
 
     def count_step(self) -> None:
         if not self._is_on:

@@ -31,15 +31,20 @@ class Progress:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Keep evaluation and saving out of the training speed."""
+        """Keep evaluation and saving out of the training speed. Blocks may nest."""
         self._wait_for_device()
+        before, started = self._aside_seconds, time.perf_counter()
+        yield
+        self._aside_seconds = before + time.perf_counter() - started
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._aside_seconds += time.perf_counter() - started
+        self._data_seconds += time.perf_counter() - started
 
-    def count_step(self, data_seconds: float) -> None:
+    def count_step(self) -> None:
         self._done += 1
-        self._data_seconds += data_seconds
         if self._done == self._first:  # it copies the data to the device and starts workers
             self._last_judged = self._reading()
         elif not self._has_warned and self._done - self._last_judged[0] >= _STEPS_TO_JUDGE_DATA_WAIT:

@@ -1,30 +1,34 @@
-"""Where a run came from: its recipe under a name and in a form fit to publish, and the code that ran it."""
+"""Where a run came from: the code that ran it, and the versions of what that code uses."""
 
 import platform
 import subprocess
+import sys
+import sysconfig
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from gan_common.files import digest
-
-DATA_SETTINGS = ("data", "source", "target", "target_test")  # they say where data is; facts say what it is
-
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGES = ("gan-common", "torch", "torchvision", "accelerate", "datasets", "torch-fidelity", "wandb", "numpy")
 
 
-def recipe_hash(script: str, recipe: dict[str, Any], horizon: int, facts: dict[str, dict[str, Any]]) -> str:
-    """The same for runs that make the same updates: on any layout, wherever the data is, extended or not."""
-    paths = (*DATA_SETTINGS, "init_from")
-    settings = {name: value for name, value in recipe.items() if name not in paths} | {"steps": horizon}
-    return digest(script, settings, {name: each for name, each in facts.items() if name != "evaluation"})[:12]
+def code_files(script: Path) -> dict[Path, bytes]:
+    """The script and the modules that it has imported from its own folder or below, by their paths from there."""
+    if not script.is_file():
+        return {}
+    folder = script.resolve().parent
+    files = {Path(script.name): script.read_bytes()}
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        is_installed = name.partition(".")[0] == "gan_common" or _in_an_environment(file)
+        if file.suffix == ".py" and not is_installed and file.is_file() and file.resolve().is_relative_to(folder):
+            files[file.resolve().relative_to(folder)] = file.read_bytes()
+    return files
 
 
-def public_recipe(recipe: dict[str, Any], has_local_data: bool) -> dict[str, Any]:
-    """Without the paths of the user's machine."""
-    public = {name: value for name, value in recipe.items() if not (has_local_data and name in DATA_SETTINGS)}
-    return public | ({"init_from": Path(recipe["init_from"]).name} if recipe.get("init_from") else {})
+def _in_an_environment(file: Path) -> bool:
+    """A script in a home folder may have a whole Python below it."""
+    return "site-packages" in file.parts or "dist-packages" in file.parts or file.is_relative_to(_STANDARD_LIBRARY)
 
 
 def versions() -> dict[str, str]:

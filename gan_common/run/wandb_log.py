@@ -64,6 +64,11 @@ class WandbLog:
                 # No `step=`: charts use the row's own step, and W&B would drop a row whose step goes back.
                 self._accelerator.log(row | pictures)
 
+    def update_config(self, config: dict[str, Any]) -> None:
+        if self._run is not None:
+            with self._forgiving():
+                self._run.config.update(config, allow_val_change=True)
+
     def finish(self, summary: dict[str, Any], export: Path | None = None) -> None:
         if self._run is not None:
             with self._forgiving():

@@ -10,14 +10,15 @@ from contextlib import contextmanager
 import torch
 from accelerate import Accelerator
 
-from gan_common.messages import UserError, some_of
+from gan_common.messages import UserError, some_of, warn
 from gan_common.processes import from_all
-from gan_common.training import Player
+from gan_common.training import Player, Step
 
 _STEPS_BETWEEN_LOOKS = 10  # each look waits for the device
 _SECONDS_BETWEEN_LOOKS = 2
 _MOST_SKIPS_IN_A_ROW = 40  # fp16 may need 16 at the start, to halve its way down to a scale that fits
 _SMALLEST_LOSS_SCALE = 2**-10
+_SPENT_SCHEDULE = 0.1  # of the full learning rate
 
 
 class Watch:
@@ -76,12 +77,20 @@ class Watch:
         if drifted := [key for key in mine if len({replica[key] for replica in replicas}) > 1]:
             raise UserError(
                 f"Stopped at step {step} without saving: the processes have drifted apart in {some_of(drifted)}.\n"
-                "Change weights only in turns, and call the Player there, not its plain network."
+                "Change weights only in turns, and let every parameter that will ever learn require grad when its "
+                "Player is made."
+            )
+
+    def warn_of_spent_schedules(self, step: Step) -> None:
+        if spent := [name for name, player in self._players.items() if player.schedule(step) < _SPENT_SCHEDULE]:
+            warn(
+                f"The learning rate of {' and '.join(spent)} has decayed to almost 0, so further steps will change "
+                "little. For a longer schedule, start a new run with the larger --steps."
             )
 
     def require_healthy(self, step: int) -> None:
         for name, player in self._players.items() if step % _STEPS_BETWEEN_LOOKS == 0 else ():
-            skips, scale = int(player._updater.skipped_in_a_row), player._updater.scaler.get_scale()
+            skips, scale = int(player.updater.skipped_in_a_row), player.updater.scaler.get_scale()
             if skips >= _MOST_SKIPS_IN_A_ROW or scale < _SMALLEST_LOSS_SCALE:
                 cause = (
                     f"loss scale has collapsed to {scale:.0e}"

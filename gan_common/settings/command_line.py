@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
-from dataclasses import field, fields, make_dataclass
+from dataclasses import MISSING, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -23,7 +23,13 @@ Settings = TypeVar("Settings", bound=RunSettings)
 def parse_settings(
     schema: type[Settings], presets: Mapping[str, Mapping[str, Any]] | None = None, args: Sequence[str] | None = None
 ) -> Settings:
-    """Parse a dataclass of settings. `presets` are named changes to its defaults; `args` default to `sys.argv`."""
+    """Read the command line into settings. Later wins: the defaults, then `--preset`, then `--config`, then flags.
+
+    Args:
+        schema: A dataclass that extends `RunSettings`. Each field is a flag, and its docstring is the flag's help.
+        presets: Named sets of changes to the defaults, which `--preset` chooses from.
+        args: The flags to read. By default, `sys.argv`.
+    """
     presets, kinds = presets or {}, get_type_hints(schema)
     arguments = sys.argv[1:] if args is None else args
     starting_points = {
@@ -102,12 +108,17 @@ def _without_frame(complaint: str) -> str:
 
 
 def _check_limits(settings: RunSettings) -> None:
-    for name, kind in get_type_hints(type(settings), include_extras=True).items():
-        limits, value = _limits_in(kind) or Limits(), getattr(settings, name)
-        for number in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(number, int | float) and not (math.isfinite(number) and limits.low <= number <= limits.high):
-                bounds = f"from {limits.low} to {limits.high}" if limits.high < math.inf else f"of {limits.low} or more"
-                raise UserError(f"{flag(name)} can't be {number}. Give a number {bounds}.")
+    kinds = get_type_hints(type(settings), include_extras=True)
+    for setting in fields(settings):
+        defaults = _numbers(setting.default if setting.default_factory is MISSING else setting.default_factory())
+        limits = _limits_in(kinds[setting.name]) or Limits(-math.inf if any(each < 0 for each in defaults) else 0)
+        for number in _numbers(getattr(settings, setting.name)):
+            if not (limits.low <= number <= limits.high and (math.isfinite(number) or number in defaults)):
+                raise UserError(f"{flag(setting.name)} can't be {number}. Give {limits}.")
+
+
+def _numbers(value: Any) -> list[float]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, int | float)]
 
 
 def _limits_in(kind: Any) -> Limits | None:

@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
 
 from gan_common import models
 from gan_common.files import read_json, write_atomically, write_json
-from gan_common.messages import UserError, first_line
+from gan_common.messages import UserError, first_line, some_of, warn
 from gan_common.models.parts import Rebuildable
+from gan_common.storage.export_check import difference, make_check
+from gan_common.storage.migrations import upgraded_export
 from gan_common.storage.model_card import model_card
+from gan_common.storage.own_network import OwnNetwork, build_own_network
+from gan_common.training import signature
+from gan_common.training.memory_format import choose_memory_format
 
 EXPORT_FILES = ("README.md", "model.safetensors", "config.json")  # an export is whole once it has the last
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_NAME_THE_CODE = "Name the class or function that builds it: --network FILE.py:NAME, or network= in Python."
 
 
 def write_export(
@@ -27,23 +33,27 @@ def write_export(
         for name, tensor in network.state_dict().items()
     }
     kind = type(network)
-    is_ours = isinstance(network, Rebuildable) and getattr(models, kind.__name__, None) is kind
+    arguments = network.arguments if isinstance(network, Rebuildable) and _our_class(kind.__name__) is kind else None
+    called_with = signature.of(network) or (arguments and signature_of_ours(arguments)) or None
     description = {
         "format_version": _FORMAT_VERSION,
-        "architecture": kind.__name__ if is_ours else f"{kind.__module__}.{kind.__qualname__}",
-        "arguments": network.arguments if is_ours else None,
+        "architecture": kind.__name__ if arguments else f"{kind.__module__}.{kind.__qualname__}",
+        "arguments": arguments,
         "step": step,
         "score": score,
         **origin,
+        "signature": called_with,
+        "check": _check_if_possible(network, called_with),
     }
-    write_atomically(folder / "README.md", model_card(description).encode(errors="backslashreplace"))
+    card = model_card(description, needs_own_code=not _loads_without_code(description, weights))
+    write_atomically(folder / "README.md", card.encode(errors="backslashreplace"))
     write_atomically(folder / "model.safetensors", save(weights, {"format": "pt"}))
     write_json(folder / "config.json", description)
 
 
 def export_description(folder: Path) -> dict[str, Any] | None:
     file = folder / "config.json"
-    return read_json(file, _FORMAT_VERSION) if file.exists() else None
+    return upgraded_export(read_json(file, _FORMAT_VERSION)) if file.exists() else None
 
 
 def find_export(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
@@ -51,24 +61,100 @@ def find_export(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
     folder = Path(path, "export") if Path(path, "export").is_dir() else Path(path)
     description = export_description(folder)
     if description is None or "architecture" not in description:
-        best = f" Its best generator so far is {folder / 'best'}." * (folder / "best" / "config.json").exists()
+        best = f" Its best model so far is {folder / 'best'}." * (folder / "best" / "config.json").exists()
         raise UserError(f"{path} is neither an export nor a finished run. Check the path, or let the run finish.{best}")
     return folder, description
 
 
-def load_export(folder: str | os.PathLike[str]) -> nn.Module:
-    """The network in an export, such as `export/best/`, or a finished run's last one, on the CPU and in eval mode."""
+def load_export(folder: str | os.PathLike[str], network: OwnNetwork | None = None) -> nn.Module:
+    """The network in an export, on the CPU and in eval mode, checked to compute what the trained one did.
+
+    Args:
+        folder: An export, such as `RUN/export/best`, or a finished run, which stands for its last model.
+        network: For a network of your own: the module to load the weights into, a class or function that builds it,
+            or "FILE.py:NAME" of one. A builder's parameters are filled in by name, from the run's settings and from
+            `channels`, `classes` and `num_classes` of its data; one called `cfg` or `settings` gets all the settings.
+    """
     folder, description = find_export(folder)
-    kind = getattr(models, description["architecture"], None)
-    if not (isinstance(kind, type) and issubclass(kind, Rebuildable)):
-        raise UserError(
-            f"{folder} holds a {description['architecture']}, which is not one of gan_common's networks.\n"
-            "Build it yourself, and give load_state_dict the result of safetensors.torch.load_file."
-        )
-    with torch.random.fork_rng(devices=[]):
-        network = kind(**description["arguments"])
     try:
-        network.load_state_dict(load_file(folder / "model.safetensors"))
-    except (OSError, RuntimeError, SafetensorError) as error:
+        weights = load_file(folder / "model.safetensors")
+    except (OSError, SafetensorError) as error:
         raise UserError(f"Can't read the weights in {folder}: {first_line(error)}. Copy the export again.") from error
-    return network.eval().to(memory_format=torch.channels_last)  # as in training, so that it rounds the same
+    if network is not None and not description["check"]:
+        warn(f"{folder} has no check, so nothing shows that this network computes what the trained one did.")
+    return choose_memory_format(_rebuild(folder, description, weights, network))  # so that it rounds as in training
+
+
+def signature_of_ours(arguments: dict[str, Any]) -> signature.Signature:
+    """How one of gan_common's generators or classifiers is called."""
+    if "latent_dim" not in arguments:
+        size = arguments["image_size"]
+        return {"args": [{"shape": [arguments["channels"], size, size], "dtype": "float"}], "kwargs": {}}
+    args = [{"shape": [arguments["latent_dim"]], "dtype": "float", "noise": "normal"}]
+    if arguments["classes"]:
+        args.append({"shape": [], "dtype": "int64"})
+    if arguments["embedding_dim"]:
+        args.append({"shape": [arguments["embedding_dim"]], "dtype": "float"})
+    return {"args": args, "kwargs": {}}
+
+
+def _our_class(name: str) -> type[Rebuildable] | None:
+    kind = getattr(models, name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, Rebuildable) else None
+
+
+def _rebuild(
+    folder: Path, description: dict[str, Any], weights: dict[str, Tensor], own: OwnNetwork | None
+) -> nn.Module:
+    architecture = description["architecture"]
+    with torch.random.fork_rng(devices=[]):
+        if own is not None:
+            network, title = build_own_network(own, description)
+            fix = "Build it as the script did. The run's code/ folder has the script and its modules as they ran."
+        elif kind := _our_class(architecture):
+            network, title = kind(**description["arguments"]), f"gan_common's {architecture}"
+            fix = f"If the script changed that network, it is one of your own. {_NAME_THE_CODE}"
+        else:
+            raise UserError(f"{folder} holds a {architecture}, which is not one of gan_common's.\n{_NAME_THE_CODE}")
+    problem = _load(network, weights)
+    if not problem and description["check"]:
+        try:
+            problem = difference(network, description["signature"], description["check"])
+        except Exception as error:  # the user's forward() may raise anything
+            problem = f"it fails on the inputs that the trained one took ({first_line(error)})"
+    if problem:
+        raise UserError(f"{title} is not the network in {folder}: {problem}.\n{fix}")
+    return network.eval()
+
+
+def _load(network: nn.Module, weights: dict[str, Tensor]) -> str | None:
+    """What keeps the weights from fitting, if anything."""
+    shapes, saved = (
+        {key: tuple(each.shape) for key, each in state.items()} for state in (network.state_dict(), weights)
+    )
+    if misfits := [key for key in shapes | saved if shapes.get(key) != saved.get(key)]:
+        return some_of([f"{key} is {shapes.get(key, 'absent')} and was {saved.get(key, 'absent')}" for key in misfits])
+    network.load_state_dict(weights)
+    return None
+
+
+def _check_if_possible(network: nn.Module, called_with: signature.Signature | None) -> dict[str, Any] | None:
+    """A network that can't be checked is still exported."""
+    try:
+        if called_with:
+            return make_check(network, called_with)
+        reason = "its inputs are unknown. Give the export some as `example=`"
+    except Exception as error:  # the user's forward() may raise anything
+        reason = f"it fails on made-up inputs on the CPU: {first_line(error)}"
+    warn(
+        f"Loading the export of {type(network).__name__} can't check the rebuilt network, because {reason}.", once=True
+    )
+    return None
+
+
+def _loads_without_code(description: dict[str, Any], weights: dict[str, Tensor]) -> bool:
+    try:
+        _rebuild(Path(), description, weights, None)
+    except UserError:
+        return False
+    return True

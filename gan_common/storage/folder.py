@@ -12,8 +12,9 @@ from PIL import Image
 
 from gan_common.files import encoded, new_folder, read_json, write_atomically, write_json, writing
 from gan_common.messages import UserError
+from gan_common.storage.migrations import upgraded_config
 
-FORMAT_VERSION = 1  # of config.json, metrics.jsonl and the folder's structure
+FORMAT_VERSION = 2  # of config.json, metrics.jsonl and the folder's structure
 
 _LOCK = ".lock"
 _SECONDS_FOR_A_KILLED_RUN_TO_LET_GO = 6  # its loader workers hold the lock until they notice
@@ -23,7 +24,7 @@ def read_config(path: Path) -> dict[str, Any]:
     config = read_json(path, FORMAT_VERSION)
     if not all(isinstance(config.get(section), dict) for section in ("recipe", "options")):
         raise UserError(f"{path} is not the config.json at the top of a run folder. Check the path.")
-    return config
+    return upgraded_config(config)
 
 
 class RunFolder:
@@ -32,10 +33,10 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.code = path / "code"
         self.export = path / "export"
-        self.best = path / "export" / "best"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples"
         self._lock = FileLock(path / _LOCK)
+        self._last_step: int | None = None  # in metrics.jsonl
 
     @classmethod
     def make_new(cls, script: str) -> "RunFolder":
@@ -65,24 +66,39 @@ class RunFolder:
 
     def begin(self, config: dict[str, Any], steps_done: int) -> None:
         """Write the config, and drop the rows that an earlier launch logged after its checkpoint."""
-        write_json(self.path / "config.json", config)
-        rows = [row for row in self.rows() if row["step"] <= steps_done]
+        self.write_config(config)
+        rows = [row for row in self.rows() if steps_done and row["step"] <= steps_done]
+        self._last_step = rows[-1]["step"] if rows else None
         write_atomically(self.metrics, "".join(map(_as_line, rows)).encode())
         with writing(self.path):
-            if not steps_done:  # a run that starts again earns its best score again
-                shutil.rmtree(self.best, ignore_errors=True)
+            for best in () if steps_done else self.best_exports():  # a run that starts again earns its best again
+                shutil.rmtree(best)
             for folder in (self.samples, self.checkpoints):
                 folder.mkdir(exist_ok=True)
             for leftover in self.path.rglob(".*.partial"):
                 leftover.unlink()
 
-    def keep_script(self, script: Path, steps_done: int) -> None:
-        """A script that was edited between two launches is kept in both forms."""
-        source = script.read_bytes()
-        if not steps_done:
-            write_atomically(self.code / script.name, source)
-        elif all(kept.read_bytes() != source for kept in self.code.glob("*.py")):
-            write_atomically(self.code / f"{script.stem}-after-step-{steps_done}.py", source)
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_json(self.path / "config.json", config)
+
+    def keep_code(self, files: dict[Path, bytes], steps_done: int) -> None:
+        """A file that was edited between two launches is kept in both forms."""
+        for path, source in files.items():
+            first = self.code / path
+            kept = [each for each in first.parent.glob("*.py") if each.stem.partition("-after-step-")[0] == path.stem]
+            if not steps_done or not first.exists():
+                write_atomically(first, source)
+            elif all(each.read_bytes() != source for each in [first, *kept]):
+                write_atomically(first.with_name(f"{path.stem}-after-step-{steps_done}.py"), source)
+
+    def best_exports(self) -> list[Path]:
+        return [each for each in self._further_exports() if each.name.partition("-")[0] == "best"]
+
+    def named_exports(self) -> list[Path]:
+        return [each for each in self._further_exports() if each not in self.best_exports()]
+
+    def last_row(self) -> dict[str, Any]:
+        return (self.rows() or [{}])[-1]
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []
@@ -102,12 +118,21 @@ class RunFolder:
         return [rows[step] for step in sorted(rows)]
 
     def append(self, row: dict[str, Any]) -> None:
+        """A step has one row, so what is logged after the loop joins the last step's."""
+        if row["step"] == self._last_step:
+            *earlier, last = self.metrics.read_bytes().splitlines(keepends=True)
+            write_atomically(self.metrics, b"".join([*earlier, _as_line(json.loads(last) | row).encode()]))
+            return
         with writing(self.metrics), self.metrics.open("a") as file:
             file.write(_as_line(row))
+        self._last_step = row["step"]
 
     def save_picture(self, key: str, picture: Image.Image, step: int) -> None:
         name = key.removeprefix("samples/").replace("/", "-")
         write_atomically(self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png"), encoded(picture))
+
+    def _further_exports(self) -> list[Path]:
+        return sorted(each.parent for each in self.export.glob("[!.]*/config.json"))
 
 
 def _as_line(row: dict[str, Any]) -> str:

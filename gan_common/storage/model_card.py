@@ -3,8 +3,10 @@
 import json
 from typing import Any
 
+from gan_common.messages import score_text
 
-def model_card(description: dict[str, Any]) -> str:
+
+def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
     arguments, score = description["arguments"] or {}, description["score"]
     lines = ["---", "library_name: gan-common"]
     if "latent_dim" in arguments:
@@ -14,20 +16,24 @@ def model_card(description: dict[str, Any]) -> str:
         lines += ["tags: [domain-adaptation]", "pipeline_tag: image-classification"]
     lines += ["---", "", f"# {description['architecture']}", ""]
     lines += [f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
-    if arguments:
-        lines += ["```python", "from gan_common.trained import TrainedModel", ""]
-        lines += ['model = TrainedModel.from_pretrained("this folder, or its id on the Hub")']
-        lines += [_use(arguments), "```", ""]
+    if needs_own_code:
+        lines += ["This export holds weights and no code. To load it, pass the class or function that builds it.", ""]
+    network = ", network=build_network" * needs_own_code
+    lines += ["```python", "from gan_common.trained import TrainedModel", ""]
+    lines += [f'model = TrainedModel.from_pretrained("this folder, or its id on the Hub"{network})']
+    lines += [_use(arguments), "```", ""]
     if score:
-        name = "FID" if score["key"] == "eval/fid" else "Frechet distance in ResNet-18 features (not FID)"
-        counts = f"{score['generated_samples']:,} generated and {score['real_samples']:,} real images"
-        lines += ["## Score", "", f"{name}: **{score['value']:.2f}**, from {counts}. Lower is better.", ""]
+        about = f", {score['about']}" if score["about"] else ""
+        direction = f" {score['better'].capitalize()} is better." if score["better"] else ""
+        lines += ["## Score", "", f"`{score['key']}`: **{score_text(score['value'])}**{about}.{direction}", ""]
     for title, values in {"Recipe": description["recipe"], "Network": arguments}.items():
         lines += [f"## {title}", "", "```json", _one_to_a_line(values), "```", ""] if values else []
     return "\n".join(lines)
 
 
 def _use(arguments: dict[str, Any]) -> str:
+    if not arguments:
+        return "network = model.network  # the plain module, in eval mode"
     if "latent_dim" not in arguments:
         return "logits, features = model.network(images)  # N x C x H x W, in [-1, 1]"
     condition = (

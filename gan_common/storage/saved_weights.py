@@ -80,13 +80,14 @@ def _read_file(path: Path) -> tuple[Any, list[str] | None]:
 
 
 def _networks(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: each["network"] for name, each in state.items() if "network" in each}
+    return {name: each["network"] for name, each in state.items() if isinstance(each, dict) and "network" in each}
 
 
 def _classes_of_run(path: Path) -> list[str] | None:
     if not (path / "config.json").exists():
         return None
-    return read_config(path / "config.json")["facts"].get("data", {}).get("classes")
+    facts = read_config(path / "config.json")["facts"].values()
+    return next((each["classes"] for each in facts if each.get("classes")), None)
 
 
 def _flatten(value: Any, key: str) -> Iterator[tuple[str, Tensor]]:

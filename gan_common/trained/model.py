@@ -1,12 +1,12 @@
 """An export, with the methods that the Hub's models have, and pictures from its generator."""
 
-import difflib
 import math
 import os
 import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,25 +14,39 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from gan_common.data.serving import to_unit_range
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.files import write_new
-from gan_common.messages import UserError, first_line, some_of
-from gan_common.storage.export import EXPORT_FILES, find_export, load_export
-from gan_common.training.streams import keyed_rng
+from gan_common.messages import UserError, first_line
+from gan_common.storage.export import EXPORT_FILES, find_export, load_export, signature_of_ours
+from gan_common.storage.own_network import OwnNetwork
+from gan_common.trained.inputs import GeneratorInputs, classes_of
+from gan_common.training.streams import Noise, keyed_rng, repeatable
 
 # Kernels round by the batch's shape and the row, so an image is always made in the same row of a full chunk.
 _CHUNK = 16
+_CLASSIFIED_AT_ONCE = 64
 
 
 class TrainedModel:
-    """Make it with `from_pretrained`."""
+    """An export with its network rebuilt. `from_pretrained` also takes a model's id on the Hub.
 
-    def __init__(self, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> None:
-        self._folder, config = find_export(folder)
+    Args:
+        folder: A finished run or an export.
+        device: Where to put the network.
+        network: A network of your own, as for `load_export`.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], device: str | torch.device = "cpu", *, network: OwnNetwork | None = None
+    ) -> None:
+        folder, config = find_export(folder)
+        self.folder = folder
+        """The export's folder."""
         self.config: dict[str, Any] = config
         """The export's config.json: the network's arguments, the recipe and the score."""
-        self.network = load_export(self._folder).to(device)
+        self.network = load_export(folder, network).to(device)
         """The plain module, in eval mode."""
 
     @classmethod
@@ -43,11 +57,20 @@ class TrainedModel:
         revision: str | None = None,
         token: str | None = None,
         device: str | torch.device = "cpu",
+        network: OwnNetwork | None = None,
     ) -> "TrainedModel":
-        """`name` is a finished run, an export, or a model's id on the Hub."""
+        """Load a model from a folder if there is one of that name, and otherwise from the Hub.
+
+        Args:
+            name: A finished run, an export, or a model's id on the Hub.
+            revision: A branch, tag or commit on the Hub.
+            token: A token for the Hub. By default, that of `hf auth login`.
+            device: Where to put the network.
+            network: A network of your own, as for `load_export`. No downloaded file ever names or holds code.
+        """
         path = Path(name).expanduser()
         if path.exists() or not could_be_hub_id(os.fspath(name)):
-            return cls(path, device)
+            return cls(path, device, network=network)
         from huggingface_hub import snapshot_download
 
         try:
@@ -57,16 +80,26 @@ class TrainedModel:
                 f"There is no folder {str(name)!r}.\n"
                 f"If you meant a model on the Hub, check its id and `hf auth login`: {first_line(error)}"
             ) from error
-        return cls(folder, device)
+        return cls(folder, device, network=network)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Copy the export as it was loaded: its weights, config and model card. Other files are never replaced."""
+        """Copy the export as it was loaded: its weights, config and model card. Other files are never replaced.
+
+        Args:
+            folder: Where to put the copy.
+        """
         for name in EXPORT_FILES:
-            if (self._folder / name).exists():
-                write_new(Path(folder).expanduser() / name, (self._folder / name).read_bytes())
+            if (self.folder / name).exists():
+                write_new(Path(folder).expanduser() / name, (self.folder / name).read_bytes())
 
     def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
-        """Upload what `save_pretrained` writes, making the repository if need be. Returns the commit's address."""
+        """Upload what `save_pretrained` writes, making the repository if need be. Returns the commit's address.
+
+        Args:
+            repo_id: Such as "me/my-gan".
+            private: Whether a new repository is private.
+            token: A token for the Hub. By default, that of `hf auth login`.
+        """
         from huggingface_hub import HfApi
 
         hub = HfApi(token=token)
@@ -90,15 +123,20 @@ class TrainedModel:
         classes: str | Sequence[str] | None = None,
         embeddings: ArrayLike | None = None,
     ) -> list[Image.Image]:
-        """The images numbered from `start`. Each depends on `seed`, its number and its condition alone.
+        """A generator's images. Each depends on the seed, its own number and its condition alone.
 
-        A conditional generator goes round the names in `classes` (by default all its own) or the rows of `embeddings`.
+        Args:
+            count: How many images to make.
+            seed: Decides the noise.
+            start: The number of the first image.
+            classes: For a generator of classes, the names that the images take in turn. By default, all of them.
+            embeddings: For a generator of embeddings, one vector, or several that the images take in turn.
         """
-        conditions = self._conditions(classes, embeddings)
+        conditions = self.inputs.conditions(classes, embeddings)
         _require_numbers(count, start)
         numbers = range(start - start % _CHUNK, start + count)
-        z = torch.stack([self._noise(seed, number) for number in numbers])
-        return self._pictures(z, conditions, numbers)[start % _CHUNK :]
+        noises = self._noises([(seed, number) for number in numbers])
+        return self._pictures(noises, conditions, numbers, seed)[start % _CHUNK :]
 
     def interpolate(
         self,
@@ -110,77 +148,116 @@ class TrainedModel:
         classes: str | Sequence[str] | None = None,
         embeddings: ArrayLike | None = None,
     ) -> list[Image.Image]:
-        """A loop through `stops` noise vectors, the first image `number`'s, with `frames` images between two."""
-        conditions = self._conditions(classes, embeddings)
+        """The frames of a loop through a generator's noise space.
+
+        Args:
+            frames: How many images lead from one noise vector to the next.
+            seed: Decides the noise.
+            number: The image of `sample` that the loop starts at.
+            stops: How many noise vectors it passes through.
+            classes: As for `sample`.
+            embeddings: As for `sample`.
+        """
+        conditions = self.inputs.conditions(classes, embeddings)
         _require_numbers(min(frames, stops), number)
-        points = torch.stack([self._noise(seed, number), *(self._noise(seed, number, n) for n in range(1, stops))])
-        angles = torch.arange(frames)[:, None] / frames * math.pi / 2
-        # A straight line would pass through vectors that are shorter than any seen in training.
-        z = points[:, None] * angles.cos() + points.roll(-1, 0)[:, None] * angles.sin()
-        return self._pictures(z.flatten(0, 1), conditions, [number] * (stops * frames))
+        points = self._noises([(seed, number), *((seed, number, stop) for stop in range(1, stops))])
+        paths = [_loop(each, frames, noise) for each, noise in zip(points, self.inputs.noises, strict=True)]
+        return self._pictures(paths, conditions, [number] * (stops * frames), seed)
 
     @property
-    def _generator_arguments(self) -> dict[str, Any]:
-        if "latent_dim" not in self.config["arguments"]:
-            raise UserError(f"{self._folder} holds a classifier, which makes no images. Use predict.py with it.")
-        return self.config["arguments"]
-
-    def _noise(self, *key: int) -> Tensor:
-        noise = keyed_rng("sample", *map(int, key)).standard_normal(self._generator_arguments["latent_dim"], np.float32)
-        return torch.from_numpy(noise)
+    def image_shape(self) -> tuple[Literal[1, 3], int, int]:
+        """The channels, height and width of the images that a classifier takes."""
+        arguments = self.config["arguments"]
+        called_with = signature_of_ours(arguments) if arguments else self.config["signature"]
+        match called_with:
+            case {"args": [{"shape": [1 | 3 as channels, height, width], "dtype": "float"}]} if self._classes:
+                return channels, height, width
+        raise UserError(
+            f"{self.folder} holds a {self.config['architecture']}, which is no classifier: one is called with a batch "
+            "of images alone, in a run that tracks labelled data. Pass a run such as train_domain_adaptation.py's."
+        )
 
     @torch.no_grad()
-    def _pictures(self, z: Tensor, conditions: Tensor | None, numbers: Sequence[int]) -> list[Image.Image]:
-        inputs = [z] if conditions is None else [z, conditions[torch.tensor(numbers) % len(conditions)]]
-        weight = next(self.network.parameters())
-        pictures: list[Image.Image] = []
-        for start in range(0, len(z), _CHUNK):
-            rows = torch.arange(start, start + _CHUNK).clamp(max=len(z) - 1)
-            chunk = [each[rows].to(weight if each.is_floating_point() else weight.device) for each in inputs]
-            pixels = self._pixels(chunk).cpu().permute(0, 2, 3, 1).squeeze(3)
-            pictures += map(Image.fromarray, pixels.numpy())
-        return pictures[: len(z)]
+    def classify(self, images: np.ndarray) -> list[tuple[str, float]]:
+        """A classifier's class for each image, with its softmax probability.
 
-    def _pixels(self, inputs: Sequence[Tensor]) -> Tensor:
+        Args:
+            images: uint8, N x C x H x W, such as `load_images` gives at `image_shape`.
+        """
+        device, found = next(self.network.parameters()).device, list[tuple[str, float]]()
+        for start in range(0, len(images), _CLASSIFIED_AT_ONCE):
+            output = self.network(to_unit_range(torch.tensor(images[start:][:_CLASSIFIED_AT_ONCE], device=device)))
+            logits = output[0] if isinstance(output, list | tuple) else output
+            if logits.shape[1:] != (len(self._classes),):
+                raise UserError(
+                    f"The network in {self.folder} gives the shape {tuple(logits.shape)}, and not a logit for each of "
+                    f"its {len(self._classes)} classes. Call TrainedModel.network yourself."
+                )
+            if not logits.isfinite().all():
+                raise UserError(
+                    f"The classifier in {self.folder} gives outputs that are not finite. Train it at a lower rate."
+                )
+            confidences, labels = logits.softmax(1).max(1)
+            found += zip([self._classes[label] for label in labels.tolist()], confidences.tolist(), strict=True)
+        return found
+
+    @property
+    def _classes(self) -> list[str]:
+        return classes_of(self.config)
+
+    @cached_property
+    def inputs(self) -> GeneratorInputs:
+        """Internal: what the network takes, if it is a generator."""
+        return GeneratorInputs.of(self.folder, self.config)
+
+    @torch.no_grad()
+    def pixels(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Internal: the generator's images for its arguments, as uint8."""
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
             images = self.network(*inputs)
+        images = images[0] if isinstance(images, list | tuple) else images
+        if images.ndim != 4 or images.shape[1] not in (1, 3):
+            raise UserError(
+                f"The network in {self.folder} gives the shape {tuple(images.shape)}, and images are N x C x H x W "
+                "with 1 or 3 channels. Call TrainedModel.network yourself."
+            )
         if not images.isfinite().all():
-            raise UserError(f"The generator in {self._folder} gives values that are not finite. Use export/best.")
+            raise UserError(f"The generator in {self.folder} gives values that are not finite. Use export/best.")
         return to_uint8(images)
 
-    def _conditions(self, classes: str | Sequence[str] | None, embeddings: ArrayLike | None) -> Tensor | None:
-        names, length = (self._generator_arguments[key] for key in ("classes", "embedding_dim"))
-        if classes and not names:
-            raise UserError("This generator was not trained on classes. Leave the class names out.")
-        if embeddings is not None and not length:
-            raise UserError("This generator was not trained on embeddings. Leave the embedding out.")
-        if names:
-            asked = [classes] if isinstance(classes, str) else classes or names
-            return torch.tensor([_class_index(name, names) for name in asked])
-        return _as_embeddings(embeddings, length) if length else None
+    def _noises(self, keys: list[tuple[int, ...]]) -> list[Tensor]:
+        """For each of the generator's noises, a row for each key."""
+        rngs = [keyed_rng("sample", *map(int, key)) for key in keys]
+        return [
+            torch.from_numpy(np.concatenate([noise.sample(rng, 1) for rng in rngs])) for noise in self.inputs.noises
+        ]
+
+    def _pictures(
+        self, noises: list[Tensor], conditions: Tensor | None, numbers: Sequence[int], seed: int
+    ) -> list[Image.Image]:
+        inputs = noises if conditions is None else [*noises, conditions[torch.tensor(numbers) % len(conditions)]]
+        weight = next(self.network.parameters())
+        pictures: list[Image.Image] = []
+        for start in range(0, len(numbers), _CHUNK):
+            rows = torch.arange(start, start + _CHUNK).clamp(max=len(numbers) - 1)
+            chunk = [each[rows].to(weight if each.is_floating_point() else weight.device) for each in inputs]
+            with repeatable(weight.device, "sample", int(seed), int(numbers[start])):  # for noise inside the network
+                pixels = self.pixels(chunk).cpu().permute(0, 2, 3, 1).squeeze(3)
+            pictures += map(Image.fromarray, pixels.numpy())
+        return pictures[: len(numbers)]
+
+
+def _loop(points: Tensor, frames: int, noise: Noise) -> Tensor:
+    """`frames` rows from each point to the next, and from the last back to the first."""
+    shares = (torch.arange(frames) / frames).view(-1, *[1] * len(noise.shape))
+    here, there = points[:, None], points.roll(-1, 0)[:, None]
+    if noise.distribution == "uniform":
+        return torch.lerp(here, there, shares).flatten(0, 1)
+    # A straight line would pass through vectors that are shorter than any seen in training.
+    angles = shares * math.pi / 2
+    return (here * angles.cos() + there * angles.sin()).flatten(0, 1)
 
 
 def _require_numbers(count: int, start: int) -> None:
     if count < 1 or start < 0:
         raise UserError(f"Can't make {count} image(s) from number {start}. Ask for 1 or more, from number 0 up.")
-
-
-def _class_index(name: str, names: list[str]) -> int:
-    if name not in names:
-        close = difflib.get_close_matches(str(name), names, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UserError(f"There is no class {name!r}.{hint} The classes are: {some_of(list(map(repr, names)), 30)}.")
-    return names.index(name)
-
-
-def _as_embeddings(embeddings: ArrayLike | None, length: int) -> Tensor:
-    wanted = f"This generator needs an embedding: {length} finite numbers, or several rows of them."
-    if embeddings is None:
-        raise UserError(f"{wanted} Give embeddings= to sample(), or --embedding FILE to sample.py.")
-    try:
-        vectors = torch.atleast_2d(torch.as_tensor(embeddings, dtype=torch.float32, device="cpu"))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{wanted} It got something else: {first_line(error)}") from error
-    if vectors.shape[1:] != (length,) or not len(vectors) or not vectors.isfinite().all():
-        raise UserError(f"{wanted} It got the shape {tuple(vectors.shape)}; check for NaN too.")
-    return vectors

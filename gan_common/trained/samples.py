@@ -33,22 +33,27 @@ class SampleSettings:
     format: Literal["png", "grid", "gif"] = "png"
     """A PNG for each image, one grid of them, or a grid in which each moves through the noise space."""
     class_name: tuple[str, ...] = ()
-    """The classes to go round. By default, all."""
+    """The classes to make. The images take them in turn. By default, all classes."""
     embedding: Path | None = None
-    """A .npy or JSON file with an embedding, or several to go round."""
+    """A .npy or JSON file with one embedding, or with several that the images take in turn."""
     frames: int = 24
-    """Frames of the GIF from one noise vector to the next, of four."""
+    """The GIF loops through four noise vectors, with this many frames from one to the next."""
     output_dir: Path | None = None
     """By default generated/ for single images, and previews/ for a grid or a GIF."""
 
 
 def write_samples(model: TrainedModel, settings: SampleSettings) -> list[Path]:
-    """Returns the files."""
+    """Write a generator's pictures, and return their paths. A file that exists and differs is never replaced.
+
+    Args:
+        model: The generator.
+        settings: Which pictures to make, and where to put them.
+    """
     count, stem = settings.count, f"seed-{settings.seed}"
     choice: dict[str, Any] = {"seed": settings.seed, "classes": settings.class_name}
     choice["embeddings"] = _read_embeddings(settings.embedding) if settings.embedding else None
-    size = model.sample(min(count, 1), **choice)[0].width  # shows a mistake before anything is written
-    names = settings.class_name or model.config["arguments"]["classes"]
+    size = model.sample(min(count, 1), **choice)[0].size  # shows a mistake before anything is written
+    names = settings.class_name or model.inputs.classes
 
     folder = settings.output_dir or Path("generated" if settings.format == "png" else "previews")
     if settings.embedding:
@@ -65,7 +70,11 @@ def write_samples(model: TrainedModel, settings: SampleSettings) -> list[Path]:
                 label = _as_suffix(names[number % len(names)]) if names else ""
                 paths.append(write(f"{stem}-{number:06}{label}.png", encoded(picture)))
         return paths
-    most = _MOST_PIXELS_IN_A_FILE // size**2 // (1 if settings.format == "grid" else _STOPS * max(settings.frames, 1))
+    most = (
+        _MOST_PIXELS_IN_A_FILE
+        // math.prod(size)
+        // (1 if settings.format == "grid" else _STOPS * max(settings.frames, 1))
+    )
     if count > most:
         raise UserError(f"One {settings.format} holds {most:,} of these images at most. Lower --count.")
     stem += _as_suffix(" ".join(settings.class_name)) if settings.class_name else ""

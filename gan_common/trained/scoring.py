@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.extractors import extractor_name, load_extractor
-from gan_common.evaluation.features import CHUNK, real_features, real_subset, shared_rows
+from gan_common.evaluation.features import Images
+from gan_common.evaluation.items import fixed_subset, shared_rows
 from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
 from gan_common.evaluation.pictures import nearest_grid
 from gan_common.files import encoded, new_folder, write_atomically, write_json, writing
@@ -42,7 +43,14 @@ class ScoreSettings(SubjectSettings):
 
 @torch.no_grad()
 def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
-    """Score a run, an export or a source of images. Every process calls it, and the main one gets scores.json."""
+    """Score a run, an export or a source of images. Every process calls it.
+
+    The main process gets what is written to scores.json, and the others get None.
+
+    Args:
+        subject: A run folder, an export, a model's id on the Hub, or any source of images.
+        settings: What to score against, and how.
+    """
     accelerator = Accelerator(**accelerator_options(RunSettings(mixed_precision="no")))
     check_launch(accelerator)
     device, folder = accelerator.device, settings.output_dir and settings.output_dir.expanduser()
@@ -50,7 +58,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     real_count = settings.eval_real_samples
     if real_count is None:
         real_count = scored.earlier.get("real_samples") if settings.eval_samples is None else None
-    real_rows = real_subset(scored.real, max(scored.count if real_count is None else real_count, 0))
+    real_rows = fixed_subset(len(scored.real), max(scored.count if real_count is None else real_count, 0))
     _judge_counts(scored, len(real_rows))
     name = extractor_name(settings.fid_features, settings.inception_weights, scored.earlier.get("extractor"), device)
     extractor = load_extractor(name, settings.inception_weights or scored.earlier.get("file"), device)
@@ -62,14 +70,15 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     on_main(lambda: _require_free(folder, scored))
 
     say(f"Scoring {scored.count:,} images against {len(real_rows):,} real ones, with {name}.")
-    real = real_features(accelerator, extractor, scored.real, real_rows)
+    real = Images(scored.real, real_rows, None, device).features(accelerator, extractor)
     with progress_bar(total=scored.count, leave=False, disable=None if accelerator.is_main_process else True) as bar:
 
-        def extract(start: int, stop: int) -> Tensor:
-            bar.update(start - bar.n)
-            return extractor(scored.pixels(start, stop))
+        def extract(chunk: Any) -> Tensor:
+            features = extractor(scored.images.pixels(chunk))
+            bar.update(min(len(features) * accelerator.num_processes, scored.count - bar.n))
+            return features
 
-        generated = shared_rows(accelerator, scored.count, extract)
+        generated = shared_rows(accelerator, scored.images.chunks, extract)
     is_main = accelerator.is_main_process
     accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
     if not is_main:
@@ -86,7 +95,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     result = {"format_version": _FORMAT_VERSION, **all_scores(generated, real, extractor), "protocol": protocol}
     folder = folder or new_folder(Path("evaluations"), "scores")
     write_json(folder / "scores.json", result)
-    samples = scored.pixels(0, min(CHUNK, scored.count))[:_NEAREST_ROWS]
+    samples = scored.images.first_pixels(are_generated=True)[:_NEAREST_ROWS]
     write_atomically(folder / "nearest.png", encoded(nearest_grid(samples, scored.real.images)))
     say(f"Wrote scores.json and nearest.png (each row: a sample, then its nearest real images) to {folder}")
     return result

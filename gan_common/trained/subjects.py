@@ -1,6 +1,5 @@
 """What can be scored, a generator or a set of images, each with the real images that it is scored against."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -9,28 +8,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gan_common.data import DataSettings, ImageSet, load_images
 from gan_common.data.load import stored_size
-from gan_common.evaluation.features import CHUNK, real_subset
-from gan_common.evaluation.inputs import FixedInputs
+from gan_common.evaluation import FixedInputs, fixed_subset
+from gan_common.evaluation.features import Images
 from gan_common.messages import UserError, warn
 from gan_common.storage.folder import read_config
+from gan_common.trained.inputs import GeneratorInputs
 from gan_common.trained.model import TrainedModel
-from gan_common.training import normal
 
 _SAMPLES_OF_AN_UNSCORED_RUN = 10_000
 
 
 @dataclass(frozen=True)
 class Subject:
-    pixels: Callable[[int, int], Tensor]  # uint8, for the chunk from start to stop
-    count: int
+    images: Images
     real: ImageSet
     paths: list[Path]  # where images were read from
     protocol: dict[str, Any]  # what else a reader needs to repeat the score
     earlier: dict[str, Any]  # the protocol that training scored it with, if any, and its file of weights
+
+    @property
+    def count(self) -> int:
+        return self.images.chunks.count
 
 
 @dataclass(kw_only=True)
@@ -47,6 +48,8 @@ class SubjectSettings(DataSettings):
     """For a folder: the size to compare at. By default, its own."""
     seed: int | None = None
     """Decides a generator's noise. By default, the run's."""
+    network: str | None = None
+    """For a generator of your own: FILE.py:NAME of the class or function that builds it."""
 
 
 def images_subject(source: str, settings: SubjectSettings, device: torch.device) -> Subject:
@@ -57,50 +60,47 @@ def images_subject(source: str, settings: SubjectSettings, device: torch.device)
     count = len(images) if settings.eval_samples is None else settings.eval_samples
     if count > len(images):
         raise UserError(f"{source} has {len(images):,} images, not {count:,}. Lower --eval-samples, or leave it out.")
-    rows = real_subset(images, count)
-
-    def pixels(start: int, stop: int) -> Tensor:
-        return torch.tensor(images.images[rows[start:stop]], device=device)
-
+    scored = Images(images, fixed_subset(len(images), count), None, device)
     real = load_images(settings.data, size, settings)
-    return Subject(pixels, count, real, images.paths + real.paths, {"data": settings.data}, {})
+    return Subject(scored, real, images.paths + real.paths, {"data": settings.data}, {})
 
 
 def generator_subject(path: str, settings: SubjectSettings, device: torch.device) -> Subject:
-    model = TrainedModel.from_pretrained(path, device=device)
-    arguments, run = model._generator_arguments, _run_around(model._folder)
-    if settings.image_size not in (None, arguments["image_size"]):
-        raise UserError(f"This generator is scored at its own size, {arguments['image_size']}. Leave out --image-size.")
+    model = TrainedModel.from_pretrained(path, device=device, network=settings.network)
+    takes, run = model.inputs, _run_around(model.folder)
+    (picture,) = model.sample(embeddings=np.zeros(takes.embedding_dim) if takes.embedding_dim else None)
+    if settings.image_size is not None and picture.size != (settings.image_size,) * 2:
+        size = f"{picture.width} x {picture.height}"
+        raise UserError(f"This generator is scored at its own size, {size}. Leave out --image-size.")
     recipe = model.config["recipe"] | run.get("recipe", {})
-    source, real = _real_images(model, recipe, settings)
+    source, real = _real_images(model, (picture.height, picture.width), recipe, settings)
     if model.config["data_fingerprint"] not in (None, real.fingerprint):
         warn("These are not the images that the run was trained on, so the score will differ from the logged one.")
 
     seed = recipe["seed"] if settings.seed is None else settings.seed
-    inputs = FixedInputs(seed, normal(arguments["latent_dim"]), _conditions(arguments, real), device)
-
-    def pixels(start: int, stop: int) -> Tensor:
-        return model._pixels(inputs.chunk(start // CHUNK))[: stop - start]
-
-    earlier = model.config["score"] or run.get("facts", {}).get("evaluation", {})
+    own_score = model.config["score"] if "extractor" in (model.config["score"] or {}) else None
+    earlier = own_score or run.get("facts", {}).get("evaluation", {})
     earlier, count = earlier | {"file": run.get("options", {}).get("inception_weights")}, settings.eval_samples
     count = earlier.get("generated_samples", _SAMPLES_OF_AN_UNSCORED_RUN) if count is None else count
+    inputs = FixedInputs(max(count, 0), takes.noises, _conditions(takes, real), seed=seed, device=device)
     protocol = {"data": source, "seed": seed, "step": model.config["step"]}
-    return Subject(pixels, count, real, real.paths, protocol, earlier)
+    return Subject(Images(inputs, None, model.pixels, device), real, real.paths, protocol, earlier)
 
 
-def _real_images(model: TrainedModel, recipe: dict[str, Any], settings: SubjectSettings) -> tuple[str, ImageSet]:
+def _real_images(
+    model: TrainedModel, size: tuple[int, int], recipe: dict[str, Any], settings: SubjectSettings
+) -> tuple[str, ImageSet]:
     """The run's own data is read as the run read it, wherever it has moved to. Flags win."""
-    source, arguments = settings.data or recipe.get("data"), model.config["arguments"]
+    source = settings.data or recipe.get("data")
     if source is None:
         raise UserError("This export does not say where its real images are. Pass them as --data SOURCE.")
-    column = (settings.embedding_column or recipe.get("embedding_column")) if arguments["embedding_dim"] else None
+    column = (settings.embedding_column or recipe.get("embedding_column")) if model.inputs.embedding_dim else None
     asked = {
         each.name: value for each in fields(DataSettings) if (value := getattr(settings, each.name)) != each.default
     }
     own = DataSettings(**{each.name: recipe.get(each.name, each.default) for each in fields(DataSettings)} | asked)
     plain = replace(DataSettings(channels=own.channels), **asked)
-    load = partial(load_images, source, arguments["image_size"], embedding_column=column)
+    load = partial(load_images, source, size, embedding_column=column)
     if "data" in recipe and Path(source).resolve() == Path(recipe["data"]).resolve():
         try:
             return source, load(own)
@@ -115,18 +115,18 @@ def _real_images(model: TrainedModel, recipe: dict[str, Any], settings: SubjectS
 def _run_around(export: Path) -> dict[str, Any]:
     """The config of the run that an export is still in, or {}."""
     export = export.resolve()
-    export = export.parent if export.name == "best" else export
+    export = export.parent if export.parent.name == "export" else export
     file = export.parent / "config.json"
     return read_config(file) if export.name == "export" and file.exists() else {}
 
 
-def _conditions(arguments: dict[str, Any], real: ImageSet) -> np.ndarray | None:
+def _conditions(takes: GeneratorInputs, real: ImageSet) -> np.ndarray | None:
     """Those of the real images, as in training."""
-    if length := arguments["embedding_dim"]:
+    if length := takes.embedding_dim:
         if real.embeddings is None or real.embeddings.shape[1] != length:
             raise UserError(f"This generator takes embeddings of {length} numbers. Name them with --embedding-column.")
         return real.embeddings
-    if not (names := arguments["classes"]):
+    if not (names := takes.classes):
         return None
     if real.labels is None or real.labels.min() < 0 or not set(real.classes or ()) <= set(names):
         warn("The real images are not all labelled with the generator's classes, so it makes as many of each class.")

@@ -1,22 +1,29 @@
-"""Batches and their dealing, players and their turns, layout-safe layers, and the average of a network."""
+"""Steps and their batches, players and their turns, layout-safe layers, and the average of a network."""
 
-from gan_common.training.batch import Batch, MicroBatch, Step
+from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.conversion import layout_safe
 from gan_common.training.ema import EMA
+from gan_common.training.layers import KeyedNoise
 from gan_common.training.player import Player
 from gan_common.training.schedules import ScheduleName, lr_schedule
-from gan_common.training.streams import Stream, normal, uniform
+from gan_common.training.step import Step
+from gan_common.training.streams import Draw, Stream, keyed_rng, normal, positions, repeatable, uniform
 
 __all__ = [
     "EMA",
     "Batch",
+    "Draw",
+    "KeyedNoise",
     "MicroBatch",
     "Player",
     "ScheduleName",
     "Step",
     "Stream",
+    "keyed_rng",
     "layout_safe",
     "lr_schedule",
     "normal",
+    "positions",
+    "repeatable",
     "uniform",
 ]

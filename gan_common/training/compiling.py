@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from gan_common.messages import say
-from gan_common.training.layers import KeyedDropout
+from gan_common.training.layers import KeyedDropout, KeyedNoise
 
 # All players' networks may share one compiled function, with a variant for each shape, frozen and learning.
 _MOST_VARIANTS = 64
@@ -19,8 +19,8 @@ class Compiled:
 
     def __init__(self, name: str, network: nn.Module, cuda_graphs: bool) -> None:
         self._name, self._has_said = name, False
-        if any(isinstance(layer, KeyedDropout) and layer.training and layer.p for layer in network.modules()):
-            say(f"{name} stays eager: its dropout is keyed by place in the batch, which a compiled graph can't follow.")
+        if any(map(_draws, network.modules())):
+            say(f"{name} stays eager: its dropout or noise is keyed by place in the batch, which can't be compiled.")
             self._has_said = True
             return
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
@@ -42,6 +42,10 @@ class Compiled:
 
 def is_compilers(error: BaseException) -> bool:
     return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def _draws(layer: nn.Module) -> bool:
+    return isinstance(layer, KeyedNoise) or (isinstance(layer, KeyedDropout) and layer.training and layer.p > 0)
 
 
 def _call_of(network: nn.Module) -> Any:

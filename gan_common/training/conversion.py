@@ -13,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from gan_common.messages import say, warn
 from gan_common.training.layers import REPLACEMENTS, GroupedBatchNorm, KeyedDropout
 from gan_common.training.spectral import hold_spectral_norms, iterate_spectral_norms, spectral_norms
+from gan_common.training.streams import repeatable
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -20,7 +21,14 @@ _ITERATIONS_TO_SETTLE = 30
 
 
 def layout_safe(network: Network, norm_group: int) -> Network:
-    """Convert BatchNorm, dropout and spectral norm in place, say what changed, and name what can't be converted."""
+    """Make a network's BatchNorm, dropout and spectral norm independent of the layout, in place, and return it.
+
+    It prints what it changed, and warns of each layer that it can't convert. The `state_dict` keeps its keys.
+
+    Args:
+        network: A module of plain PyTorch layers.
+        norm_group: How many consecutive samples share BatchNorm's statistics: the setting `norm_group`.
+    """
     changes: Counter[str] = Counter()
     title = type(network).__name__
     for name, layer in network.named_modules():
@@ -52,25 +60,26 @@ def needs_converting(network: nn.Module) -> bool:
 
 
 def group_size(networks: Iterable[nn.Module]) -> int:
-    """The fewest samples that must stay together for these networks."""
-    layers = [layer for network in networks for layer in network.modules() if isinstance(layer, GroupedBatchNorm)]
-    return math.lcm(*(layer.group_size for layer in layers if layer.uses_batch_statistics))
+    """The fewest samples that must stay together for these networks. A user's layer may have a say too."""
+    return math.lcm(*(getattr(layer, "samples_per_group", 1) for network in networks for layer in network.modules()))
 
 
 @torch.no_grad()
 def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]]) -> None:
     """Fit spectral norms and BatchNorm statistics to the present weights, and switch to eval mode.
 
-    Layers that are in eval mode already, such as a pretrained backbone's, keep what they have.
+    Layers that are in eval mode already, such as a pretrained backbone's, keep what they have. Without
+    inputs, all BatchNorm layers do.
     """
     iterate_spectral_norms(network, _ITERATIONS_TO_SETTLE)
     norms = [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.training]
     network.eval()
-    for norm in norms:
-        norm.reset_running_stats()
-        vars(norm).update(training=True, measuring=True, momentum=None)  # no momentum: a plain average
-    for arguments in inputs if norms else ():
-        network(*arguments)
+    for number, arguments in enumerate(inputs if norms else ()):
+        for norm in norms if number == 0 else ():
+            norm.reset_running_stats()
+            vars(norm).update(training=True, measuring=True, momentum=None)  # no momentum: a plain average
+        with repeatable(next(network.parameters()).device, "statistics", number):
+            network(*arguments)
     for norm in norms:
         vars(norm).update(training=False, measuring=False)
 

@@ -1,50 +1,76 @@
 """An exponential moving average of a player's weights."""
 
-import copy
 from collections.abc import Iterable, Sequence
 
 import torch
-from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
-from gan_common.training.batch import Step
+from gan_common.messages import warn
+from gan_common.training import signature
 from gan_common.training.conversion import settle_for_inference
+from gan_common.training.copying import plain_copy
 from gan_common.training.player import Player
+from gan_common.training.step import Step
 
 # The half-life is at most this share of the images seen, so the initial weights fade quickly (Karras et al. 2020).
 _RAMP_UP = 0.05
 
 
 class EMA:
-    """`half_life` counts images, so it means the same at any batch size. With 0 the average is the player itself."""
+    """An exponential moving average of a player's weights. Pass it to `Run.track`, and `update` it in every step.
+
+    Args:
+        player: Whose weights to average.
+        half_life: In images, so that it means the same at any batch size. It is at most 5% of the images seen so far.
+            With 0 the average is the player's own weights.
+    """
 
     def __init__(self, player: Player, half_life: float) -> None:
         self._source = player.network
         self._half_life = half_life
-        # The player has been prepared, so every rank copies the same weights. The copy runs without autocast.
-        self._average = extract_model_from_parallel(copy.deepcopy(player.network), keep_fp32_wrapper=False)
-        self._average.requires_grad_(False)
+        self._average = plain_copy(player.network)  # the player has been prepared, so all ranks copy the same weights
+        self._is_saved = False  # a run reads the state of all that it tracks before step 1
 
     @torch.no_grad()
     def update(self, step: Step) -> None:
-        batch_size = step._layout.batch_size
+        """Move the average towards the player's weights.
+
+        Args:
+            step: The step in which the player has just taken its turn.
+        """
+        if not self._is_saved:
+            warn("An EMA is not in the checkpoints, so a resumed run would lose it. Pass it to run.track().", once=True)
+        batch_size = step.layout.batch_size
         half_life = min(self._half_life, _RAMP_UP * step.number * batch_size)
         kept = 0.5 ** (batch_size / half_life) if half_life else 0.0
         torch._foreach_lerp_(list(self._average.parameters()), list(self._source.parameters()), 1 - kept)
 
-    def for_inference(self, inputs: Iterable[Sequence[Tensor]]) -> nn.Module:
-        """A copy in eval mode, with BatchNorm statistics measured on `inputs`, batches of the network's arguments."""
-        network = copy.deepcopy(self._average)
+    def for_inference(self, inputs: Iterable[Sequence[Tensor]] = ()) -> nn.Module:
+        """A copy of the network with the averaged weights, in eval mode.
+
+        Args:
+            inputs: Batches of the network's arguments, on which BatchNorm's statistics are measured for these weights.
+                They must be the same on every process. With none, the copy gets the player's running statistics.
+        """
+        network = plain_copy(self._average)
         for buffer, source in zip(network.buffers(), self._source.buffers(), strict=True):
-            buffer.copy_(source)
+            buffer.copy_(source.detach())
         for layer, source_layer in zip(network.modules(), self._source.modules(), strict=True):
             layer.training = source_layer.training
+        signature.attach(network, signature.of(self._source))
         settle_for_inference(network, inputs)
         return network
 
     def state_dict(self) -> dict[str, Tensor]:
+        """The averaged parameters, which checkpoints hold."""
+        self._is_saved = True
         return dict(self._average.named_parameters())
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Go back to a saved state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         for name, parameter in self._average.named_parameters():
             parameter.copy_(state[name])

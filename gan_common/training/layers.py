@@ -1,4 +1,9 @@
-"""BatchNorm and dropout that give each sample the same result on any layout. They keep the plain layers' keys."""
+"""BatchNorm, dropout and noise that give each sample the same result on any layout.
+
+They keep the plain layers' keys.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,42 +13,69 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from gan_common.files import digest
 from gan_common.messages import UserError
-from gan_common.training.place import current_place
+from gan_common.training.place import Place, current_place
 
 
 class GroupedBatchNorm(_BatchNorm):
     """Normalises each run of `group_size` samples by itself (ghost batch norm, Hoffer et al. 2017).
 
-    Training leaves the running statistics alone, because they would depend on which groups a process saw.
+    A forward pass leaves the running statistics alone, because they would depend on which groups a process saw.
+    It records its groups' statistics, and `RunningStatistics` applies those of all processes once per turn.
     """
 
     group_size: int
-    measuring = False
+    measuring = False  # whether it acts as the plain layer, to measure statistics for inference
+    recorded: list[Tensor] | None = None  # a list while its player is learning
 
     @property
     def uses_batch_statistics(self) -> bool:
         return self.training or self.running_mean is None
 
+    @property
+    def samples_per_group(self) -> int:
+        return self.group_size if self.uses_batch_statistics else 1
+
     def forward(self, input: Tensor) -> Tensor:
         if self.measuring or not self.uses_batch_statistics:
             return super().forward(input)
-        rows = self._rows_per_group(len(input))
-        if len(input) > rows and len(input) % rows == 0 and (input.is_cuda or torch.compiler.is_compiling()):
-            return self._all_at_once(input, rows)
-        groups = input.split(rows)
-        normalised = [F.batch_norm(group, None, None, self.weight, self.bias, True, eps=self.eps) for group in groups]
-        return torch.cat(normalised) if len(normalised) > 1 else normalised[0]
+        place = current_place()
+        rows = self._rows_per_group(len(input), place)
+        recorded = self.recorded if place is not None and place.learns else None
+        if len(input) % rows == 0 and (torch.compiler.is_compiling() or (input.is_cuda and len(input) > rows)):
+            return self._all_at_once(input, rows, recorded)
+        return self._one_by_one(input, rows, recorded)
 
-    def _all_at_once(self, input: Tensor, rows: int) -> Tensor:
+    def move_towards(self, mean: Tensor, variance: Tensor) -> None:
+        """Update the running statistics as the plain layer does after a batch with these."""
+        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
+        self.num_batches_tracked += 1
+        weight = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean, weight)
+        self.running_var.lerp_(variance, weight)
+
+    def _one_by_one(self, input: Tensor, rows: int, recorded: list[Tensor] | None) -> Tensor:
+        outputs = []
+        for group in input.split(rows):
+            mean = variance = None
+            if recorded is not None and self.running_mean is not None:
+                moments = self.running_mean.new_zeros(1, 2, self.num_features)
+                recorded.append(moments)
+                mean, variance = moments[0, 0], moments[0, 1]  # with a momentum of 1, batch_norm writes them here
+            outputs.append(F.batch_norm(group, mean, variance, self.weight, self.bias, True, 1.0, self.eps))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _all_at_once(self, input: Tensor, rows: int, recorded: list[Tensor] | None) -> Tensor:
         """Each group as one tall sample, for a few kernels however many there are. On a CPU the loop is faster."""
         channels_last, channels = input.movedim(1, -1), input.shape[1]
         tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
+        if recorded is not None:
+            variance, mean = torch.var_mean(tall.detach(), (2, 3))
+            recorded.append(torch.stack([mean, variance], 1))
         normalised = F.group_norm(tall, channels, self.weight, self.bias, self.eps)
         output = normalised.movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
         return output.to(input.dtype, copy=True)  # an in-place activation on a view has a costly backward pass
 
-    def _rows_per_group(self, rows: int) -> int:
-        place = current_place()
+    def _rows_per_group(self, rows: int, place: Place | None) -> int:
         if place is None:
             return self.group_size
         if place.group_size % self.group_size:
@@ -70,20 +102,45 @@ class KeyedDropout(_DropoutNd):
         place = current_place()
         if place is None:
             raise UserError("Dropout ran in train mode outside a turn, where it has no key. Call .eval() first.")
-        if len(input) not in map(len, place.tensors):
-            raise UserError(
-                f"Dropout got {len(input)} rows, which are not the samples of this micro-batch, so it can't key "
-                "its masks. Keep samples on the first axis, and call the network once per tensor, not on a torch.cat."
-            )
         sample_shape = (input.shape[1], *[1] * (input.ndim - 2)) if self.whole_channels else input.shape[1:]
-        shape = (len(input) // len(place.groups), *sample_shape)
-        call, generator = next(place.random_calls), torch.Generator(input.device)
-        noise = []
-        for group in place.groups:
-            generator.manual_seed(int(digest(*place.key, call, group)[:15], 16))
-            noise.append(torch.rand(shape, generator=generator, dtype=torch.float32, device=input.device))
-        kept = input * (torch.cat(noise) >= self.p)
+        kept = input * (_keyed(torch.rand, input, tuple(sample_shape), place, "Dropout") >= self.p)
         return kept / (1 - self.p) if self.p < 1 else kept
+
+
+class KeyedNoise(nn.Module):
+    """`torch.randn_like` as a layer, for noise inside a network. Each sample gets the same noise on any layout.
+
+    Outside a turn it is `torch.randn_like` itself, which evaluators and `sample.py` seed.
+    """
+
+    def forward(self, like: Tensor) -> Tensor:
+        """Standard normal noise.
+
+        Args:
+            like: A tensor with the shape, dtype and device that the noise should have, and a row for each sample.
+        """
+        place = current_place()
+        if place is None:
+            return torch.randn(like.shape, dtype=like.dtype, device=like.device)
+        return _keyed(torch.randn, like, tuple(like.shape[1:]), place, "KeyedNoise").to(like.dtype)
+
+
+def _keyed(
+    draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, ...], place: Place, layer: str
+) -> Tensor:
+    """Random numbers for each row of `input`, seeded by its group and by the order of such calls in the pass."""
+    if len(input) not in map(len, place.tensors):
+        raise UserError(
+            f"{layer} got {len(input)} rows, which are not the samples of this micro-batch, so it can't key its "
+            "draws. Keep samples on the first axis, and call the network once per tensor, not on a torch.cat."
+        )
+    shape = (len(input) // len(place.groups), *sample_shape)
+    call, generator = next(place.random_calls), torch.Generator(input.device)
+    groups = []
+    for group in place.groups:
+        generator.manual_seed(int(digest(*place.key, call, group)[:15], 16))
+        groups.append(draw(shape, generator=generator, dtype=torch.float32, device=input.device))
+    return torch.cat(groups)
 
 
 class GroupedBatchNorm1d(GroupedBatchNorm, nn.BatchNorm1d): ...

@@ -22,7 +22,8 @@ class Layout:
         sizes = [size for size in range(1, self.batch_size + 1) if self.batch_size % size == 0]
         if self.group_size not in sizes:
             raise UserError(
-                f"--batch-size {self.batch_size} is not a whole number of BatchNorm groups of {self.group_size}.\n"
+                f"--batch-size {self.batch_size} does not divide into groups of {self.group_size}, the samples that "
+                "the networks' layers take statistics over.\n"
                 f"Use a multiple of {self.group_size}, or --norm-group {' or '.join(map(str, sizes))}."
             )
         if self.processes > self.groups:
@@ -31,7 +32,7 @@ class Layout:
             raise UserError(
                 f"{self.processes} processes can't share a batch of {self.batch_size}: it splits into "
                 f"{self.groups} group(s) of {self.group_size} and no further.\n"
-                f"Use {', or '.join(fixes)}. Only the first keeps the recipe."
+                f"Use {', or '.join(fixes)}. Fewer processes give the same run; the other changes give another."
             )
 
     @property
@@ -52,6 +53,10 @@ class Layout:
         """Whether any process has more than one micro-batch."""
         return self.accumulation_steps > 1 and self.groups > self.processes
 
+    @property
+    def has_equal_micro_batch_counts(self) -> bool:
+        return self.groups % self.processes == 0 or self.accumulation_steps <= self.groups // self.processes
+
     def memory_advice(self) -> str:
         most = math.ceil(self.groups / self.processes)  # groups on any one process
         at_once = math.ceil(most / self.accumulation_steps)
@@ -61,7 +66,7 @@ class Layout:
         smaller_group = "a smaller --norm-group, " if self.group_size > 1 else ""
         return (
             f"A micro-batch is one group of {self.group_size} already, so the batch can't be split further.\n"
-            f"Try --mixed-precision bf16, or change the recipe: {smaller_group}a smaller --width or --image-size."
+            f"Try --mixed-precision bf16, or change the recipe: {smaller_group}smaller networks or images."
         )
 
     def rows(self, batch_size: int) -> slice:

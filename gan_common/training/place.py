@@ -7,6 +7,8 @@ from itertools import count
 
 from torch import Tensor
 
+from gan_common.messages import UserError
+
 _stack: list["Place"] = []
 
 
@@ -18,11 +20,19 @@ class Place:
     groups: range
     group_size: int
     tensors: Sequence[Tensor]  # the micro-batch's
+    learns: bool  # whether a backward pass follows, as it does in a turn and does not in `Batch.mean`
     random_calls: Iterator[int] = field(default_factory=count, init=False)
     group_count: int = field(init=False)  # compiled layers read this, so that other groups need no recompiling
 
     def __post_init__(self) -> None:
         self.group_count = len(self.groups)
+
+    def positions_of(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """A name for some of the micro-batch's tensors that is the same for every micro-batch."""
+        positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        if not all(id(each) in positions for each in tensors):
+            raise UserError("shared() takes a micro-batch's own tensors, unchanged. Otherwise, call the player itself.")
+        return tuple(positions[id(each)] for each in tensors)
 
 
 def current_place() -> Place | None:

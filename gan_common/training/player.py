@@ -1,8 +1,8 @@
 """A network with its optimizer, and the turns in which it learns."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,32 +10,35 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from gan_common.messages import UserError, first_line, warn
+from gan_common.logits import require_logits_within
+from gan_common.messages import UserError
+from gan_common.training import mistakes, signature
 from gan_common.training.batch import Batch, MicroBatch
-from gan_common.training.compiling import Compiled, is_compilers
-from gan_common.training.conversion import needs_converting
-from gan_common.training.place import at, current_place
-from gan_common.training.preparing import prepare
+from gan_common.training.compiling import Compiled
+from gan_common.training.conversion import settle_for_inference
+from gan_common.training.copying import plain_copy
+from gan_common.training.game import Game, Turn
+from gan_common.training.memory_format import choose_memory_format
+from gan_common.training.place import Place, at, current_place
+from gan_common.training.preparing import average_gradients, prepare
+from gan_common.training.running_statistics import Measured, RunningStatistics
 from gan_common.training.schedules import Schedule, lr_schedule
 from gan_common.training.spectral import iterate_spectral_norms
 from gan_common.training.updater import Updater
 
 
-@dataclass
-class _Turn:
-    name: str
-    length: int
-    started: int = 0
-    finished: int = 0
-    weight: float = 0.0  # the current micro-batch's fraction of the global batch
-    logged: dict[str, Tensor] = field(default_factory=dict)
-
-
 class Player:
-    """Call it as you would the network. It learns only in its own `turn`.
+    """A network with its optimizer. Call it as you would the network. It learns only in its own `turn`.
 
-    `schedule` gives a factor on the optimizer's learning rates, and a `max_grad_norm` above 0 clips the gradient.
-    A fused optimizer skips a non-finite update on the device; with any other, the host waits to find out.
+    Args:
+        network: The module, after `layout_safe`. It is moved to the accelerator's device.
+        optimizer: Any torch optimizer over the network's parameters. A fused one skips a non-finite update on the
+            device; with any other, the host waits to find out. A torch scheduler may change its learning rates.
+        accelerator: The run's `Accelerator`.
+        schedule: A function from the step to a factor on the optimizer's learning rates, such as `lr_schedule` gives.
+        max_grad_norm: Above 0, the gradient is clipped to this norm.
+        channels_last: Whether to store convolutions channels-last, which is faster but breaks `.view`. By default, only
+            if every module in the network is torch's or gan_common's.
     """
 
     def __init__(
@@ -46,193 +49,221 @@ class Player:
         *,
         schedule: Schedule | None = None,
         max_grad_norm: float = 0.0,
+        channels_last: bool | None = None,
     ) -> None:
-        own = set(network.parameters())
-        if any(each not in own for group in optimizer.param_groups for each in group["params"]):
-            raise UserError(
-                f"The optimizer given with {type(network).__name__} holds parameters of another network. "
-                "Build it from this network's parameters, and join modules that learn together in one nn.Module."
-            )
-        if needs_converting(network):
-            warn(
-                f"{type(network).__name__} has plain BatchNorm, dropout or spectral norm, so the run depends on the "
-                "layout. Pass it through layout_safe() first."
-            )
-        self.network = network
+        mistakes.check_parts(network, optimizer)
+        self.network = choose_memory_format(network.to(accelerator.device), channels_last)
         """The plain module."""
         self.model: nn.Module = prepare(network, accelerator)
         """The module as Accelerate prepared it, to give to `accelerator.accumulate`."""
-        self._accelerator = accelerator
-        self._updater = Updater(
+        self.optimizer = optimizer
+        """The optimizer, as it was given."""
+        self.schedule = schedule or lr_schedule()
+        self.updater = Updater(
             network, optimizer, accelerator.device, accelerator.mixed_precision == "fp16", max_grad_norm
         )
-        self._schedule = schedule or lr_schedule()
+        self._accelerator = accelerator
+        self._name, self._game = "", Game()  # until the run tracks it
         self._compiled: Compiled | None = None
-        self._turn: _Turn | None = None
-        self._held: list[nn.Parameter] = []  # frozen for another player's turn
-        self._may_keep_graph = False
-        self._kept: dict[tuple[int, ...], Any] = {}  # outputs of `shared`, by its inputs' positions in the batch
+        self._statistics = RunningStatistics(network)
+        self._kept: dict[tuple[int, ...], tuple[Any, Measured]] = {}  # passes of `shared`, by their inputs' positions
         self._kept_batch: tuple[int | str, ...] = ()
-        self._logged: dict[str, Tensor] = {}
+        self._logged: dict[str, Tensor] = {}  # the latest of each value
+        self._unreported: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._turn is None or not torch.is_grad_enabled():
-            return self.network(*args, **kwargs)
-        with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
-            return self.model(*args, **kwargs)
+        """Run the network.
 
-    def shared(self, *inputs: Tensor) -> Any:
-        """A forward pass that another player's turn and then this player's own both need, on the same tensors.
-
-        The other player gets the output detached. Without accumulation the pass runs once and its graph is kept
-        for this player's turn. With accumulation it runs again, to the same result.
+        Args:
+            args: The network's arguments.
+            kwargs: The network's keyword arguments.
         """
-        place = current_place()
-        if place is None:
-            raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
-        positions = {id(tensor): position for position, tensor in enumerate(place.tensors)}
-        if not all(id(each) in positions for each in inputs):
-            raise UserError("shared() takes a micro-batch's own tensors, unchanged. Otherwise, call the player itself.")
-        batch_key, call = place.key[:-1], tuple(positions[id(each)] for each in inputs)
-        if batch_key != self._kept_batch:
-            self._kept, self._kept_batch = {}, batch_key
-        if call not in self._kept:
-            with at(replace(place, key=(*batch_key, "shared", *call))):  # the same dropout masks in both turns
-                if not self._may_keep_graph:
-                    return self(*inputs)
-                self._kept[call] = self._forward_with_graph(inputs)
-        return self._kept[call] if self._turn else tree_map_only(Tensor, Tensor.detach, self._kept[call])
+        turn = self._game.turn
+        if turn is not None:
+            signature.remember(self.network, args, kwargs, turn.batch)
+        if turn is None or turn.name != self._name or not torch.is_grad_enabled():
+            return self.network(*args, **kwargs)
+        turn.called_model = True
+        with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
+            output = self.model(*args, **kwargs)
+        self._statistics.collect()
+        return output
 
     @contextmanager
     def turn(self, batch: Batch) -> Iterator[Iterator[MicroBatch]]:
-        """Freeze the other players, hand out the micro-batches, and step once when all have had a `backward`."""
-        players = batch._step._players
-        turn = self._turn = _Turn(self._name_if_ready(batch), len(batch._parts))
-        self._accelerator.gradient_accumulation_steps = turn.length
-        self._accelerator.step = 0
+        """Freeze the other players, hand out the micro-batches, and step once when each has had a `backward`.
+
+        Parameters that this network shares with another player's learn in both turns.
+
+        Args:
+            batch: What `Step.batch` drew. One batch may serve several turns.
+        """
+        game, name = self._game, self._name
+        if not name:
+            raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to run.track().")
         try:
-            with batch._step._timed(f"{turn.name}'s turn"):
-                with ExitStack() as stack:
-                    for other in players.values():
-                        if other is not self:
-                            stack.enter_context(other._frozen(may_keep_graph=not batch._layout.accumulates))
-                    yield _hand_out(turn, stack.enter_context(closing(batch._visit(f"turn of {turn.name}"))))
-                self._require_finished(turn)
-                norm = self._updater.step(self._schedule(batch._step))
-                iterate_spectral_norms(self.network)
-                self._logged |= {**turn.logged, "grad_norm": norm / batch._layout.processes}
-        except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                raise UserError(f"Out of memory in {turn.name}'s turn. {batch._layout.memory_advice()}") from error
-            if self._compiled and is_compilers(error):
-                raise UserError(
-                    f"Compiling failed: {first_line(error)}\nThe run is the same without --compile."
-                ) from error
-            raise
+            with (
+                mistakes.explained(name, batch.layout, is_compiled=self._compiled is not None),
+                game.turn_of(name, batch) as turn,
+                game.step.timed(f"{name}'s turn"),
+            ):
+                self._accelerator.gradient_accumulation_steps = turn.length
+                self._accelerator.step = 0
+                with (
+                    nullcontext() if name in game.has_played else mistakes.watched(game, turn, self._accelerator),
+                    self._statistics.recording() as measured,
+                    closing(batch.visit(f"turn of {name}", learns=True)) as parts,
+                ):
+                    yield _hand_out(turn, parts)
+                self._update(turn, measured)
         finally:
-            self.network.zero_grad()
-            self._turn, self._kept = None, {}
+            self._kept = {}
 
     def backward(self, loss: Tensor, **logged: Tensor) -> None:
-        """Add a micro-batch's gradient. `loss` is a mean over its samples, penalties included.
+        """Add one micro-batch's gradient. Call it once for each, inside `accelerator.accumulate(player.model)`.
 
-        The global batch's mean of each keyword is logged as `train/<player>_<keyword>`.
+        Args:
+            loss: The mean over the micro-batch's samples, with any penalties added.
+            logged: Values to log, each per sample or as a mean over samples. The global batch's mean of each is logged
+                as `train/<player>_<keyword>`.
         """
-        turn, accelerator = self._turn, self._accelerator
-        if turn is None:
+        turn, accelerator = self._game.turn, self._accelerator
+        if turn is None or turn.name != self._name:
             raise UserError("backward() was called outside that player's turn. Put it inside `with player.turn(...)`.")
-        if turn.finished != turn.started - 1:
-            raise UserError(
-                f"Each micro-batch of {turn.name}'s turn needs exactly one backward(). Add penalties to the loss."
-            )
-        is_last = turn.started == turn.length
-        if accelerator.step != turn.started or getattr(self.model, "require_backward_grad_sync", is_last) != is_last:
-            raise UserError(
-                f"Run each micro-batch of {turn.name}'s turn, forward and backward, inside one "
-                f"`with accelerator.accumulate({turn.name}.model)`."
-            )
+        mistakes.check_backward(turn, self.model, accelerator)
+        if turn.name not in self._game.has_played:
+            require_logits_within(loss)
         # Accelerate divides by the number of micro-batches and DDP by the number of processes, as if all were equal.
-        weight = turn.weight * turn.length * accelerator.num_processes
+        weight = turn.fraction * turn.length * accelerator.num_processes
         # 0 times a non-finite loss is NaN, which reaches every rank through the gradient and makes all of them skip.
-        accelerator.backward(self._updater.scaler.scale(loss * (weight + 0 * loss.detach())))
+        accelerator.backward(self.updater.scaler.scale(loss * (weight + 0 * loss.detach())))
         turn.finished += 1
         for key, values in {"loss": loss, **logged}.items():
             mean = values.detach().to(torch.get_default_dtype()).mean()
-            turn.logged[key] = turn.logged.get(key, 0.0) + turn.weight * mean
+            turn.logged[key] = turn.logged.get(key, 0.0) + turn.fraction * mean
+
+    def logged(self, key: str) -> Tensor:
+        """The global batch's mean of a value in the latest finished turn that logged it, as a tensor on the device.
+
+        It is the same on every process and survives resuming, so it may steer the training.
+
+        Args:
+            key: "loss", "grad_norm", or a keyword of `backward`.
+        """
+        if key not in self._logged:
+            known = ", ".join(self._logged) or "nothing, because it has not finished a turn"
+            raise UserError(f"{self._name} has not logged {key!r}. It has logged {known}.")
+        return self._logged[key]
+
+    def shared(self, *inputs: Tensor) -> Any:
+        """A forward pass that another player's turn and then this player's own both need.
+
+        The other player gets the output detached. Without accumulation the pass runs once, and its graph is kept
+        for this player's turn. With accumulation it runs again, to the same result.
+
+        Args:
+            inputs: The network's arguments. They must be the micro-batch's own tensors, unchanged.
+        """
+        game, turn, place = self._game, self._game.turn, current_place()
+        if place is None:
+            raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
+        batch_key, call = place.key[:-1], place.positions_of(inputs)
+        if batch_key != self._kept_batch:
+            self._kept, self._kept_batch = {}, batch_key
+        is_own_turn = turn is not None and turn.name == self._name
+        same_in_both_turns = replace(place, key=(*batch_key, "shared", *call))  # the key decides the dropout masks
+        # A parameter that the other player shares is about to change, which would make a kept pass stale.
+        may_keep = turn and not (is_own_turn or turn.batch.layout.accumulates or self._name in game.share_parameters)
+        if turn and may_keep and call not in self._kept:
+            signature.remember(self.network, inputs, {}, turn.batch)
+            self._kept[call] = self._forward_with_graph(inputs, same_in_both_turns)
+        if call in self._kept:
+            output, measured = self._kept[call]
+            if turn and is_own_turn and place.learns:
+                turn.called_model = True
+                self._statistics.collect(measured)
+        else:
+            with at(same_in_both_turns):
+                output = self(*inputs)
+        return output if is_own_turn else tree_map_only(Tensor, Tensor.detach, output)
+
+    def for_inference(self, inputs: Iterable[Sequence[Tensor]] = ()) -> nn.Module:
+        """A copy of the network as it is now, in eval mode. The player itself stays as it is.
+
+        Args:
+            inputs: Batches of the network's arguments, on which BatchNorm's statistics are measured afresh. They must
+                be the same on every process. With none, the copy has the running statistics.
+        """
+        network = plain_copy(self.network)
+        settle_for_inference(network, inputs)
+        return network
 
     def state_dict(self) -> dict[str, Any]:
-        return {"network": self.network.state_dict(), **self._updater.state_dict()}
+        """The network's and the optimizer's state, which checkpoints hold."""
+        return {
+            "network": self.network.state_dict(),
+            **self.updater.state_dict(),
+            "logged": {key: value.item() for key, value in self._logged.items()},
+            "signature": signature.of(self.network),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to a saved state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.network.load_state_dict(state["network"])
-        self._updater.load_state_dict(state)
+        self.updater.load_state_dict(state)
+        device = self._accelerator.device
+        self._logged = {key: torch.tensor(value, device=device) for key, value in state.get("logged", {}).items()}
+        signature.attach(self.network, state.get("signature"))
 
-    def _report(self) -> dict[str, float]:
-        """The latest of each value logged since the last report, for the global batch. Every process must call it."""
-        logged, self._logged = self._logged, {}
-        if not logged:
+    def join(self, game: Game, name: str) -> None:
+        """Internal: `Run.track` calls it."""
+        self._game, self._name = game, name
+        game.add(name, self.network)
+
+    def compile(self, cuda_graphs: bool) -> None:
+        """Internal: for --compile."""
+        self._compiled = Compiled(self._name, self.network, cuda_graphs)
+
+    def report(self) -> dict[str, float]:
+        """Internal: the latest of each value that was logged since the last report."""
+        keys, self._unreported = sorted(self._unreported), set()
+        if not keys:
             return {}
-        keys = sorted(logged)
-        totals = self._accelerator.reduce(torch.stack([logged[key] for key in keys]), "sum").tolist()
-        report = dict(zip(keys, totals, strict=True))
-        report["lr"] = float(self._updater.optimizer.param_groups[0]["lr"])
-        report["skipped"] = int(self._updater.skipped)
-        if self._updater.scaler.is_enabled():
-            report["loss_scale"] = self._updater.scaler.get_scale()
-        return report
+        values = torch.stack([self._logged[key] for key in keys]).tolist()
+        return dict(zip(keys, values, strict=True)) | self.updater.report()
 
-    @contextmanager
-    def _frozen(self, may_keep_graph: bool) -> Iterator[None]:
-        self._held = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        self._may_keep_graph = may_keep_graph
-        _require_grad(self._held, False)
-        try:
-            yield
-        finally:
-            _require_grad(self._held, True)
-            self._held, self._may_keep_graph = [], False
+    def _forward_with_graph(self, inputs: tuple[Tensor, ...], place: Place) -> tuple[Any, Measured]:
+        with (
+            at(replace(place, learns=True)),
+            self._game.thawed(self._name),
+            torch.enable_grad(),
+            self._statistics.recording() as measured,
+        ):
+            output = self.model(*inputs)  # through DDP, or the ranks' gradients stay apart
+        return output, measured
 
-    def _forward_with_graph(self, inputs: tuple[Tensor, ...]) -> Any:
-        _require_grad(self._held, True)
-        try:
-            with torch.enable_grad():
-                return self.model(*inputs)  # through DDP, or the ranks' gradients stay apart
-        finally:
-            _require_grad(self._held, False)
-
-    def _name_if_ready(self, batch: Batch) -> str:
-        players = batch._step._players
-        for name, player in players.items():
-            if player._turn is not None:
-                raise UserError(f"A turn began inside {name}'s turn. Finish one `with ... turn` before the next.")
-            if any(parameter.grad is not None for parameter in player.network.parameters()):
-                raise UserError(f"{name} got a gradient outside its turn. Use {name}.backward() inside {name}.turn().")
-        for name, player in players.items():
-            if player is self:
-                return name
-        raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to run.track().")
-
-    def _require_finished(self, turn: _Turn) -> None:
-        if turn.finished != turn.length:
-            raise UserError(
-                f"{turn.name}'s turn ended after {turn.finished} of {turn.length} micro-batches, so it did not step. "
-                f"Loop over all of them and call {turn.name}.backward() in each."
-            )
-        trainable = {name: each for name, each in self.network.named_parameters() if each.requires_grad}
-        unused = [name for name, parameter in trainable.items() if parameter.grad is None]
-        if len(unused) == len(trainable) or (unused and self._accelerator.num_processes > 1):
-            raise UserError(
-                f"{turn.name}'s loss does not depend on {', '.join(unused)}. DDP would wait for these gradients.\n"
-                "Use the parameters in the loss, or call requires_grad_(False) on them before making the Player."
-            )
+    def _update(self, turn: Turn, measured: Measured) -> None:
+        layout = turn.batch.layout
+        mistakes.check_finished(turn, self.network)
+        if layout.processes > 1 and not turn.called_model:  # parts of the network were called, so DDP did nothing
+            average_gradients(self.network)
+        norm = self.updater.step(self.schedule(self._game.step))
+        iterate_spectral_norms(self.network)
+        self._statistics.update(measured, layout)
+        if layout.processes > 1:
+            keys = sorted(turn.logged)
+            torch.distributed.all_reduce(totals := torch.stack([turn.logged[key] for key in keys]))
+            turn.logged = dict(zip(keys, totals, strict=True))
+        self._logged |= {**turn.logged, "grad_norm": norm}
+        self._unreported |= {*turn.logged, "grad_norm"}
 
 
-def _hand_out(turn: _Turn, parts: Iterator[tuple[float, MicroBatch]]) -> Iterator[MicroBatch]:
-    for turn.weight, micro in parts:
+def _hand_out(turn: Turn, parts: Iterator[tuple[float, MicroBatch]]) -> Iterator[MicroBatch]:
+    for turn.fraction, micro in parts:
         turn.started += 1
+        turn.called_model = False
         yield micro
-
-
-def _require_grad(parameters: list[nn.Parameter], required: bool) -> None:
-    for parameter in parameters:
-        parameter.requires_grad_(required)

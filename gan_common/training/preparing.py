@@ -24,6 +24,15 @@ def prepare(network: nn.Module, accelerator: Accelerator) -> nn.Module:
     return model
 
 
+def average_gradients(network: nn.Module) -> None:
+    """What DDP does in a backward pass, for a turn that called parts of the network and so went round it."""
+    gradients = [each.grad for each in network.parameters() if each.grad is not None]
+    total = torch.cat([each.flatten() for each in gradients]) / torch.distributed.get_world_size()
+    torch.distributed.all_reduce(total)
+    for gradient, mean in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+        gradient.copy_(mean.view(gradient.shape))
+
+
 def _settle_buckets(model: nn.Module, network: nn.Module) -> None:
     """DDP regroups gradients after its first backward pass, which changes how three or more ranks round their sums.
 

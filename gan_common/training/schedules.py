@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from gan_common.training.batch import Step
+from gan_common.training.step import Step
 
 ScheduleName = Literal["constant", "linear", "cosine"]
+"""The decays that `lr_schedule` offers."""
 Schedule = Callable[[Step], float]
 
 _DECAYS: dict[ScheduleName, Callable[[float], float]] = {
@@ -17,7 +18,12 @@ _DECAYS: dict[ScheduleName, Callable[[float], float]] = {
 
 
 def lr_schedule(name: ScheduleName = "constant", warmup_steps: int = 0) -> Schedule:
-    """A factor on the learning rate: a linear warm-up times a decay that keeps its last value past the horizon."""
+    """A `schedule` for a `Player`: a function from the step to a factor on its learning rates.
+
+    Args:
+        name: How the factor decays from 1 to 0 over `Step.horizon` steps. After those it keeps its last value.
+        warmup_steps: Over this many steps the factor is multiplied by a ramp from 0 to 1.
+    """
     decay = _DECAYS[name]
 
     def factor(step: Step) -> float:

@@ -1,9 +1,10 @@
 """Data order and random numbers as functions of (seed, stream, step, draw), so that there is no state to save."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,26 +15,60 @@ from gan_common.training.layout import Layout
 
 
 def keyed_rng(*key: int | str) -> np.random.Generator:
+    """A NumPy generator that depends on its key alone, so it is the same on every process and in every launch.
+
+    Args:
+        key: Any numbers and names, such as the seed, the step's number and a purpose.
+    """
     return np.random.default_rng(int(digest(*key), 16))
+
+
+@contextmanager
+def repeatable(device: torch.device, *key: int | str) -> Iterator[None]:
+    """Seed torch's global generator for a block and put it back afterwards, for networks that draw at inference.
+
+    Args:
+        device: The device whose generator the block uses.
+        key: Any numbers and names. The same key gives the same draws.
+    """
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([]) if on_cpu else torch.random.fork_rng([device], device_type=device.type):
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(int(digest(*key)[:15], 16))
+        yield
 
 
 @dataclass(frozen=True)
 class Draw:
-    """The `number`-th request (from 0) to the stream called `stream` in a step."""
+    """One request to a stream. A stream of your own is a function that takes one and returns this process's rows."""
 
     seed: int
     stream: str
     step: int
-    number: int
+    """The step's number, counted from 1."""
+    number: int  # counts the step's requests to this stream, from 0
     layout: Layout
     device: torch.device
 
+    @property
+    def batch_size(self) -> int:
+        """The size of the global batch."""
+        return self.layout.batch_size
+
     def rng(self, purpose: str) -> np.random.Generator:
-        """The same generator on every process. Draw for the global batch, then take a `share`."""
+        """A generator that is the same on every process. Draw for the global batch, and then take a `share`.
+
+        Args:
+            purpose: Any name. Two names give independent generators.
+        """
         return keyed_rng(self.seed, self.stream, self.step, self.number, purpose)
 
     def indices(self, length: int, batch_size: int) -> np.ndarray:
-        """The global batch's places in a source. It runs over an epoch's end into the next, so it is never short."""
+        """Which items of a source make up the global batch. It runs on into the next epoch, so it is never short.
+
+        Args:
+            length: The number of items in the source.
+            batch_size: How many to take.
+        """
         start = (self.step - 1) * batch_size
         stop = start + batch_size
         pieces = [
@@ -45,9 +80,19 @@ class Draw:
         return np.concatenate(pieces)
 
     def share(self, values: np.ndarray) -> np.ndarray:
+        """This process's rows.
+
+        Args:
+            values: An array with a row for each sample of the global batch.
+        """
         return values[self.layout.rows(len(values))]
 
     def to_device(self, values: np.ndarray | Tensor) -> Tensor:
+        """A tensor on the run's device, sent without making the host wait. Floats get torch's default dtype.
+
+        Args:
+            values: This process's rows.
+        """
         tensor = torch.as_tensor(values)
         if tensor.is_floating_point():
             tensor = tensor.to(torch.get_default_dtype())
@@ -58,25 +103,52 @@ class Draw:
 
 
 Stream = Callable[[Draw], Any]
-"""Gives this process's rows of a draw: a tensor, or a tuple or dict of tensors."""
+"""A function from a `Draw` to this process's rows: a tensor, or a tuple or dict of tensors."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A stream that can say what it is, so that an export can tell how to sample from its generator."""
+
+    distribution: Literal["normal", "uniform"]
+    shape: tuple[int, ...]
+    batch_size: int | None = None
+
+    def __call__(self, draw: Draw) -> Tensor:
+        return draw.to_device(draw.share(self.sample(draw.rng("noise"), self.batch_size or draw.batch_size)))
+
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        sample = rng.standard_normal if self.distribution == "normal" else rng.random
+        return sample((count, *self.shape), dtype=np.float32)
 
 
 def normal(*shape: int, batch_size: int | None = None) -> Stream:
-    """Standard normal noise of this shape for each sample."""
-    return _noise(np.random.Generator.standard_normal, shape, batch_size)
+    """A stream of standard normal noise.
+
+    Args:
+        shape: The shape of one sample's noise.
+        batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
+    """
+    return Noise("normal", shape, batch_size)
 
 
 def uniform(*shape: int, batch_size: int | None = None) -> Stream:
-    """Noise in [0, 1) of this shape for each sample."""
-    return _noise(np.random.Generator.random, shape, batch_size)
+    """A stream of noise in [0, 1).
+
+    Args:
+        shape: The shape of one sample's noise.
+        batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
+    """
+    return Noise("uniform", shape, batch_size)
 
 
-def _noise(sample: Callable[..., np.ndarray], shape: tuple[int, ...], batch_size: int | None) -> Stream:
-    def stream(draw: Draw) -> Tensor:
-        values = sample(draw.rng("noise"), (batch_size or draw.layout.batch_size, *shape), dtype=np.float32)
-        return draw.to_device(draw.share(values))
+def positions(*, batch_size: int | None = None) -> Stream:
+    """A stream of each sample's place in the global batch, from 0. It indexes what `Batch.gather` returns.
 
-    return stream
+    Args:
+        batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
+    """
+    return lambda draw: draw.to_device(draw.share(np.arange(batch_size or draw.batch_size)))
 
 
 @lru_cache(maxsize=32)

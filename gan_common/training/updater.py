@@ -1,5 +1,9 @@
 """From a finished gradient to new weights: unscale, clip, and step or skip, without waiting for the device."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,34 +20,42 @@ class Updater:
         self.scaler = torch.amp.GradScaler(device.type, enabled=fp16)
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.skipped_in_a_row = torch.zeros_like(self.skipped)
-        self.parameters: list[Tensor] = [each for group in optimizer.param_groups for each in group["params"]]
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
-        self._base_rates = [group["lr"] for group in optimizer.param_groups]
+        self._first_groups = copy.deepcopy(self._groups())
         self._max_norm = max_norm
+        self._latest_rate: float | Tensor = 0.0
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
 
     def step(self, rate_factor: float) -> Tensor:
         """Update the weights unless the gradient is not finite, and return its norm before clipping."""
-        for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * rate_factor
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
         if self._max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self._max_norm, norm)
         # Every rank holds the same summed gradient, so all of them skip together.
         skip = ~norm.isfinite()
-        if getattr(self.optimizer, "_step_supports_amp_scaling", False) and not skip.is_mps:
-            vars(self.optimizer)["found_inf"] = skip.float()  # fused optimizers read this on the device, except on MPS
-            self.optimizer.step()
-        elif not skip:
-            self.optimizer.step()
+        with self._rates_times(rate_factor):
+            if getattr(self.optimizer, "_step_supports_amp_scaling", False) and not skip.is_mps:
+                vars(self.optimizer)["found_inf"] = skip.float()  # fused optimizers read this on the device, not on MPS
+                self.optimizer.step()
+            elif not skip:
+                self.optimizer.step()
         self.scaler.update()
         self.skipped += skip
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skip
         return norm
 
+    def report(self) -> dict[str, float]:
+        report = {"lr": float(self._latest_rate), "skipped": int(self.skipped)}
+        return report | ({"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {})
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": {self._names[parameter]: state for parameter, state in self.optimizer.state.items()},
+            "param_groups": self._changes_to_groups(),
             "loss_scale": self.scaler.state_dict(),
             "skipped": self.skipped,
             "skipped_in_a_row": self.skipped_in_a_row,
@@ -56,10 +68,37 @@ class Updater:
             if (name := self._names[parameter]) in state["optimizer"]
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": by_index})
+        if changes := state.get("param_groups"):
+            for group, changed in zip(self.optimizer.param_groups, changes, strict=True):
+                group.update(changed)
         if state["loss_scale"]:  # empty unless the checkpoint was made in fp16
             self.scaler.load_state_dict(state["loss_scale"])
         self.skipped.copy_(state["skipped"])
         self.skipped_in_a_row.copy_(state["skipped_in_a_row"])
+
+    @contextmanager
+    def _rates_times(self, factor: float) -> Iterator[None]:
+        """The optimizer's own rates are put back afterwards, so a scheduler or the script may change them."""
+        groups = self.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate if factor == 1 else rate * factor
+        self._latest_rate = copy.deepcopy(groups[0]["lr"])
+        try:
+            yield
+        finally:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [{key: each for key, each in group.items() if key != "params"} for group in self.optimizer.param_groups]
+
+    def _changes_to_groups(self) -> list[dict[str, Any]]:
+        """Only what has changed during the run, so that the rest follows the script of the launch that continues it."""
+        return [
+            {key: value for key, value in group.items() if key not in first or value != first[key]}
+            for group, first in zip_longest(self._groups(), self._first_groups, fillvalue=dict[str, Any]())
+        ]
 
 
 def _laid_out_like(parameter: Tensor, value: Any) -> Any:

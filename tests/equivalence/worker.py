@@ -12,10 +12,10 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from equivalence import adaptation, cgan, dcgan, edited
+from equivalence import adaptation, cgan, dcgan, edited, own
 from support import train
 
-SCRIPTS = {"dcgan": dcgan, "cgan": cgan, "adaptation": adaptation, "edited": edited}
+SCRIPTS = {"dcgan": dcgan, "cgan": cgan, "adaptation": adaptation, "edited": edited, "own": own}
 CASES = [f"{name}/{case}" for name, script in SCRIPTS.items() for case in script.CASES]
 
 

@@ -1,0 +1,97 @@
+"""What a trial notes from inside the script's processes: every checkpoint, each layer's work, and what never ran."""
+
+import json
+import shutil
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from gan_common.settings.fields import RunSettings
+from gan_common.training.game import Game
+from gan_common.training.layout import Layout
+from gan_common.training.mistakes import global_generators
+from gan_common.training.place import Place, current_place
+
+_EVALUATION_INTERVALS = ("eval_every", "sample_every")  # scoring after 4 steps would take most of the check's time
+
+
+class Inspector:
+    """An observer of the run, which writes what it sees into `folder`."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._notes: dict[str, Any] = {"drew_unkeyed": False}
+        self._generators: list[Any] | None = None
+        self._intervals: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._passes: list[dict[str, Any]] = []
+        self._calls: Counter[tuple[Any, ...]] = Counter()
+        self._weights: dict[tuple[Any, ...], list[float]] = {}
+
+    def on_settings(self, settings: RunSettings) -> None:
+        turned_off = [name for name in _EVALUATION_INTERVALS if getattr(settings, name, 0)]
+        vars(settings).update(dict.fromkeys(turned_off, 0))
+        self._notes["turned_off"] = turned_off
+
+    def on_start(self, game: Game, layout: Layout) -> None:
+        self._game = game
+        self._notes |= {"groups": layout.groups, "group_size": layout.group_size}
+        for player, network in game.networks.items():
+            for path, layer in network.named_modules(prefix=player):
+                hook = partial(self._note_pass, f"{path} ({type(layer).__name__})")
+                self._hooks.append(layer.register_forward_hook(hook))
+
+    def on_checkpoint(self, step: int, run_folder: Path) -> None:
+        if self._hooks:  # the first step is enough to find a layer, and later ones differ everywhere
+            (self._folder / f"passes-{self._rank}.json").write_text(json.dumps(self._passes))
+        while self._hooks:
+            self._hooks.pop().remove()
+        before, self._generators = self._generators, global_generators(torch.device("cpu"))
+        self._notes["drew_unkeyed"] |= before not in (None, self._generators)
+        self._intervals |= self._game.step.intervals
+        self._notes["intervals"] = sorted(self._intervals)
+        self._notes["idle_players"] = sorted(self._game.networks.keys() - self._game.has_played)
+        if self._rank == 0:
+            (self._folder / "notes.json").write_text(json.dumps(self._notes))
+            (kept := self._folder / "checkpoints").mkdir(exist_ok=True)
+            shutil.copy(max(run_folder.glob("checkpoints/step-*")), kept)
+
+    @torch.no_grad()
+    def _note_pass(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        """Checksums of what went into a layer and what came out, for each group of the micro-batch."""
+        place = current_place()
+        if place is None or not place.learns:
+            return
+        this_pass = (place.key, place.groups.start, name)
+        self._calls[this_pass] += 1
+        # As they were at the turn's first call, so that a layer which then changes its own is still blamed.
+        weights = self._weights.setdefault((place.key, name), _checksum(list(layer.parameters())))
+        given, made = _by_group(inputs, place), _by_group(output, place)
+        for group, own_inputs, own_outputs in zip(place.groups, given, made, strict=True):
+            if own_inputs and own_outputs:
+                self._passes.append(
+                    {
+                        "layer": name,
+                        "call": repr((place.key, self._calls[this_pass], group)),
+                        "causes": [weights, _checksum(own_inputs)],
+                        "result": _checksum(own_outputs),
+                    }
+                )
+
+
+def _by_group(values: Any, place: Place) -> list[list[Tensor]]:
+    rows = {len(each) for each in place.tensors}
+    tensors = [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.ndim and len(each) in rows]
+    return [[each.tensor_split(place.group_count)[index] for each in tensors] for index in range(place.group_count)]
+
+
+def _checksum(tensors: list[Tensor]) -> list[float]:
+    """A weighted sum, and the scale against which two such sums are compared."""
+    values = torch.cat([torch.zeros(0), *(each.flatten() for each in tensors)]).double()
+    return [float(values @ torch.arange(len(values), dtype=torch.float64).cos()), float(values.norm())]

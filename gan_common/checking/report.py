@@ -1,0 +1,80 @@
+"""What the check says at the end: the likely cause of each difference, and what it never tried."""
+
+from typing import Any
+
+from gan_common.checking.comparison import Comparison
+from gan_common.messages import some_of
+from gan_common.settings.fields import flag
+
+RESUMED = "stopped and resumed"
+ACCUMULATING = "1x2"
+
+
+def not_reached(notes: dict[str, Any], steps: int) -> list[str]:
+    """Parts of the training that the trials left out."""
+    groups, size, gaps = notes["groups"], notes["group_size"], []
+    if groups < 3:
+        gaps.append(
+            f"accumulation on several processes, and uneven shares: the batch is only {groups} group(s) of {size}. "
+            f"Pass --batch-size {4 * size} or more."
+        )
+    if idle := notes["idle_players"]:
+        gaps.append(f"{some_of(idle)} never took a turn. Pass more --steps, or the flags that bring that about sooner.")
+    if rare := [each for each in notes["intervals"] if each > steps]:
+        intervals = " or ".join(map(str, rare))
+        gaps.append(f"work that is done every {intervals} steps. Pass --steps {rare[-1]}, or shorter intervals.")
+    return gaps
+
+
+def verdict(results: dict[str, Comparison], notes: dict[str, Any], steps: int) -> str:
+    wrong, gaps = {name: result for name, result in results.items() if not result.agrees}, not_reached(notes, steps)
+    lines = [""]
+    for name, result in wrong.items():
+        if result.failure:
+            lines.append(f"{name} ended with:\n{result.failure}\n")
+        else:
+            lines.append(f"{name}, step {result.first_step}: {some_of(result.names, 6)}")
+    if layer := next((result.layer for result in wrong.values() if result.layer), None):
+        lines.append(f"\nLayer at fault: {layer} gives a sample other outputs from the same inputs and weights.")
+    lines += [f"\nLikely cause: {cause}" for cause in _causes(wrong, notes["drew_unkeyed"], layer is not None)]
+    if not wrong:
+        lines.append("The layouts agree as far as the check reached." if gaps else "Every layout gives the same run.")
+    lines += [f"\nNot reached: {gap}" for gap in gaps]
+    if notes["turned_off"]:
+        lines.append(f"\nThe check runs with {' and '.join(f'{flag(name)} 0' for name in notes['turned_off'])}.")
+    return "\n".join(lines)
+
+
+def _causes(wrong: dict[str, Comparison], drew_unkeyed: bool, is_in_a_layer: bool) -> list[str]:
+    differing = {name for name, result in wrong.items() if not result.failure}
+    if not differing:
+        return []
+    if all(name.startswith("export") for result in wrong.values() for name in result.names):
+        return [
+            "training agrees, but the network given to run.finish() does not. "
+            "Track whatever it is made from, and measure its statistics on fixed inputs."
+        ]
+    if drew_unkeyed:
+        return [
+            "the script draws from a global random generator (torch.randn, numpy, random, or plain dropout). Draw in "
+            "step.batch() with normal() or uniform(), or with KeyedNoise inside a network, and use layout_safe()."
+        ]
+    causes = []
+    if is_in_a_layer:
+        causes.append(
+            "that layer couples the samples of a micro-batch, or changes its own state in forward(). Let it work on "
+            "consecutive groups and declare its samples_per_group, or update the state from batch.mean() after a turn."
+        )
+    elif ACCUMULATING in differing:
+        causes.append(
+            "something couples the samples of a micro-batch: a batch mean or sum, or BatchNorm that is not converted. "
+            "Make each loss a mean over samples, use batch.mean() for batch statistics, and layout_safe() for layers."
+        )
+    elif differing - {RESUMED}:
+        causes.append("something depends on the process: its rank, their number, or the size of its share.")
+    if RESUMED in differing:
+        causes.append(
+            "the script keeps state between steps that checkpoints lack. "
+            "Give it a state_dict and load_state_dict and pass it to run.track(), or derive it from step.number."
+        )
+    return causes

@@ -1,0 +1,90 @@
+"""The settings that decide a run: how they compare with an earlier launch's, their hash, and their public form."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from gan_common.files import digest
+from gan_common.messages import UserError
+from gan_common.settings.fields import RunSettings, flag, split_settings, with_role
+
+Facts = dict[str, dict[str, Any]]
+"""What is true of a run beyond its settings, by topic: the data's content, the networks, how scores are taken."""
+
+
+class Recipe:
+    """A setting that names tracked data counts by that data's content, so the data may move."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.values, self.options = split_settings(settings)
+        self._locations = with_role(settings, "location")
+        self._fixed_locations = with_role(settings, "fixed location")
+
+    def require_same(self, folder: Path, before: dict[str, Any], sources: Collection[str] | None) -> None:
+        """`sources` name the tracked data. While they are None, any text might turn out to be one."""
+        may_differ = {"steps", *self._data_settings(sources)}
+        # A setting that one side lacks was added to the script or removed from it, and can't be compared.
+        compared = {name: value for name, value in self.values.items() if name in before and name not in may_differ}
+        _refuse(
+            folder,
+            [f"{flag(name)} was {before[name]} and is {now}" for name, now in compared.items() if before[name] != now],
+        )
+
+    def hash(self, script: str, horizon: int, facts: Facts, sources: Collection[str]) -> str:
+        """The same for runs that make the same updates: on any layout, wherever the data is, extended or not."""
+        places = self._data_settings(sources) | self._fixed_locations
+        settings = {name: value for name, value in self.values.items() if name not in places} | {"steps": horizon}
+        return digest(script, settings, facts)[:12]
+
+    def public(self, sources: Collection[str]) -> dict[str, Any]:
+        """Without the paths of the user's machine. Local data is left out, and any other path is cut to its name."""
+        data, public = self._data_settings(sources), {}
+        for name, value in self.values.items():
+            is_path = name in self._fixed_locations or any(map(_is_local, _texts(value)))
+            if not is_path:
+                public[name] = value
+            elif name not in data:
+                public[name] = _without_folders(value)
+        return public
+
+    def _data_settings(self, sources: Collection[str] | None) -> set[str]:
+        texts = {name: _texts(value) for name, value in self.values.items()}
+        named = {name for name, each in texts.items() if each and (sources is None or set(each) <= set(sources))}
+        return self._locations | named
+
+
+def require_same_facts(folder: Path, before: Facts, now: Facts) -> None:
+    _refuse(
+        folder,
+        [
+            f"{name}: {key} was {before[name][key]!s:.200} and is {value!s:.200}"
+            for name in now.keys() & before.keys()
+            for key, value in now[name].items()
+            if before[name].get(key, value) != value
+        ],
+    )
+
+
+def _refuse(folder: Path, differences: list[str]) -> None:
+    if differences:
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise UserError(
+            f"{folder} holds a different run:{listed}\n"
+            f"Continue it with its script, its data and --config {folder / 'config.json'}, "
+            "or choose a new --output-dir."
+        )
+
+
+def _texts(value: Any) -> list[str]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
+
+
+def _is_local(text: str) -> bool:
+    return text.startswith(("~", "./", "../")) or Path(text).is_absolute() or os.path.exists(text)  # noqa: PTH110
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) else value

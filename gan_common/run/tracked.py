@@ -1,0 +1,108 @@
+"""What a script has asked its run to keep: players, data, and anything else with a state."""
+
+from pathlib import Path
+from typing import Any
+
+from accelerate.scheduler import AcceleratedScheduler
+
+from gan_common.data import Domains, ImageSet
+from gan_common.messages import UserError, some_of, warn
+from gan_common.processes import from_all
+from gan_common.storage.state import pack, state_digest, unpack
+from gan_common.training import Player
+from gan_common.training.game import Game
+
+PER_PROCESS = "per process"  # no keyword has a space, so this is no tracked name
+
+
+class Tracked:
+    def __init__(self, rank: int, processes: int) -> None:
+        self.game = Game()
+        self.players: dict[str, Player] = {}
+        self.data: dict[str, ImageSet | Domains] = {}
+        self._stateful: dict[str, Any] = {}
+        self._rank, self._processes = rank, processes
+
+    def add(self, name: str, tracked: Any) -> None:
+        if (self._stateful | self.data).get(name, tracked) is not tracked:
+            raise UserError(f"Something else is tracked as {name} already. Give each object a name of its own.")
+        if isinstance(tracked, AcceleratedScheduler):
+            raise UserError(f"{name} would step once for each process. Leave out accelerator.prepare() for it.")
+        if isinstance(tracked, ImageSet | Domains):
+            self.data[name] = tracked
+        elif hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
+            self._stateful[name] = tracked
+        else:
+            raise UserError(
+                f"Can't track {name}: give {type(tracked).__name__} a state_dict and load_state_dict. "
+                "If it never changes, as a Dataset does not, describe it to run.pin() instead."
+            )
+        if isinstance(tracked, Player):
+            self.players[name] = tracked
+            tracked.join(self.game, name)
+
+    @property
+    def data_paths(self) -> list[Path]:
+        return [path for data in self.data.values() for path in data.paths]
+
+    @property
+    def sources(self) -> set[str]:
+        """As they were given to `load_images`."""
+        return {data.source for data in self.data.values() if isinstance(data, ImageSet)}
+
+    def facts(self) -> dict[str, dict[str, Any]]:
+        outlines = [
+            f"{name} ({type(network).__name__} of {sum(each.numel() for each in network.parameters())} weights)"
+            for name, network in sorted(self.game.networks.items())
+        ]
+        return {name: data.describe() for name, data in self.data.items()} | {
+            "networks": {"players": ", ".join(outlines)}
+        }
+
+    def check(self) -> None:
+        """Before step 1: what would otherwise show only at the first checkpoint, or after resuming."""
+        for name, tracked in self._stateful.items():
+            pack({name: tracked.state_dict()})
+        scheduled = [
+            getattr(each, "optimizer", None) for name, each in self._stateful.items() if name not in self.players
+        ]
+        for name, player in self.players.items():
+            if "initial_lr" in player.optimizer.param_groups[0] and player.optimizer not in scheduled:
+                warn(
+                    f"{name}'s optimizer has a scheduler that is not in the checkpoints, so a resumed run would start "
+                    "its schedule again. Pass it to run.track()."
+                )
+
+    def state(self) -> dict[str, Any]:
+        """Every process must call it. State on which the processes differ is kept for each of them."""
+        state = {name: tracked.state_dict() for name, tracked in self._stateful.items()}
+        if self._processes == 1:
+            return state
+        digests = from_all({name: state_digest(each) for name, each in state.items()})
+        if differing := [name for name in state if len({each[name] for each in digests}) > 1]:
+            warn(
+                f"The processes hold different state in {some_of(differing)}, so the run depends on the layout. Each "
+                f"one's is saved, and the run can continue on {self._processes} processes only.\n"
+                "To keep the promise, update state from batch.mean(), batch.gather() or player.logged().",
+                once=True,
+            )
+            own = pack({name: state[name] for name in differing})
+            state[PER_PROCESS] = [unpack(*each) for each in from_all(own)]
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if per_process := state.get(PER_PROCESS):
+            if len(per_process) != self._processes:
+                raise UserError(
+                    f"The checkpoint holds a different {some_of(list(per_process[0]))} for each of {len(per_process)} "
+                    f"processes, and this launch has {self._processes}. Continue on {len(per_process)} processes."
+                )
+            state = state | per_process[self._rank]
+        for name, tracked in self._stateful.items():
+            try:
+                tracked.load_state_dict(state[name])
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"The checkpoint does not fit {name}, so the script has changed since: {error!s:.300}\n"
+                    "Undo the change, or choose a new --output-dir."
+                ) from error

@@ -1,0 +1,21 @@
+"""Reading what earlier releases wrote as if it were today's format. Files on disk are left as they are."""
+
+from typing import Any
+
+
+def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config["format_version"] == 1:  # it had a fixed set of scores
+        lower, higher = ("fid", "fd_resnet18"), ("condition_accuracy", "target_accuracy", "source_accuracy")
+        scores = {f"eval/{name}": {"better": "lower" if name in lower else "higher"} for name in lower + higher}
+        return config | {"scores": scores}
+    return config
+
+
+def upgraded_export(description: dict[str, Any]) -> dict[str, Any]:
+    if description["format_version"] == 1:  # it had no check, and its only scores were Frechet distances
+        score = description.get("score")
+        if score:
+            about = f"from {score['generated_samples']:,} generated and {score['real_samples']:,} real images"
+            score = score | {"better": "lower", "about": about}
+        return description | {"score": score, "signature": None, "check": None, "data": {}}
+    return description

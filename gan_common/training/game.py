@@ -1,0 +1,85 @@
+"""What the players of a run have in common: the step that they are in, and whose turn it is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from gan_common.messages import UserError
+from gan_common.training.batch import Batch
+from gan_common.training.step import Step
+
+
+@dataclass
+class Turn:
+    name: str  # of the player
+    batch: Batch
+    started: int = 0  # micro-batches handed out
+    finished: int = 0  # micro-batches that have had their backward pass
+    fraction: float = 0.0  # the current micro-batch's, of the global batch
+    called_model: bool = False  # whether the current micro-batch went through the model that Accelerate prepared
+    logged: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return len(self.batch.layout.micro_batches)
+
+
+class Game:
+    step: Step  # the run sets it
+
+    def __init__(self) -> None:
+        self.networks: dict[str, nn.Module] = {}  # by player
+        self.turn: Turn | None = None
+        self.has_played: set[str] = set()  # the players that have finished a turn in this launch
+        self.share_parameters: set[str] = set()  # the players that have a parameter in common with another
+        self._frozen: dict[str, list[nn.Parameter]] = {}  # for the turn in progress, by player
+
+    def add(self, name: str, network: nn.Module) -> None:
+        parameters = set(network.parameters())
+        for other, theirs in self.networks.items():
+            if other != name and not parameters.isdisjoint(theirs.parameters()):
+                self.share_parameters |= {name, other}
+        self.networks[name] = network
+
+    @contextmanager
+    def turn_of(self, name: str, batch: Batch) -> Iterator[Turn]:
+        """Freeze every parameter that is not in this player's network."""
+        self._require_a_clean_start()
+        own = set(self.networks[name].parameters())
+        self._frozen = {
+            player: [each for each in network.parameters() if each.requires_grad and each not in own]
+            for player, network in self.networks.items()
+        }
+        frozen = [each for parameters in self._frozen.values() for each in parameters]
+        self.turn = Turn(name, batch)
+        _require_grad(frozen, False)
+        try:
+            yield self.turn
+            self.has_played.add(name)
+        finally:
+            _require_grad(frozen, True)
+            self.networks[name].zero_grad()
+            self.turn, self._frozen = None, {}
+
+    @contextmanager
+    def thawed(self, name: str) -> Iterator[None]:
+        """Let a frozen player build a graph for its own turn."""
+        _require_grad(self._frozen[name], True)
+        try:
+            yield
+        finally:
+            _require_grad(self._frozen[name], False)
+
+    def _require_a_clean_start(self) -> None:
+        if self.turn is not None:
+            raise UserError(f"A turn began inside {self.turn.name}'s turn. Finish one `with ... turn` before the next.")
+        for name, network in self.networks.items():
+            if any(parameter.grad is not None for parameter in network.parameters()):
+                raise UserError(f"{name} got a gradient outside its turn. Use {name}.backward() inside {name}.turn().")
+
+
+def _require_grad(parameters: list[nn.Parameter], required: bool) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(required)

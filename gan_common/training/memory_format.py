@@ -1,0 +1,30 @@
+"""Channels-last convolutions for the networks that are known to accept them."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+Network = TypeVar("Network", bound=nn.Module)
+
+# Any other forward() may flatten with .view, which fails on a channels-last tensor.
+_KNOWN_MODULES = ("torch.nn.", "torchvision.models.resnet", "gan_common.models.", "gan_common.training.")
+
+
+def choose_memory_format(network: Network, channels_last: bool | None = None) -> Network:
+    """Convert in place. The network's outputs stay contiguous, so the code around it never meets the format."""
+    if channels_last is None:
+        is_known = all(type(layer).__module__.startswith(_KNOWN_MODULES) for layer in network.modules())
+        # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189).
+        channels_last = is_known and not any(each.is_mps for each in network.parameters())
+    weights = [each for each in network.parameters() if each.ndim == 4]
+    if channels_last and weights:
+        for weight in weights:
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+        network.register_forward_hook(_contiguous_outputs)
+    return network
+
+
+def _contiguous_outputs(network: nn.Module, inputs: Any, output: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.contiguous, output)

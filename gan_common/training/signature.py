@@ -1,0 +1,71 @@
+"""What a network was called with in training: shapes and kinds, never values. Its export says so, as JSON.
+
+    {"args": [{"shape": [100], "dtype": "float", "noise": "normal"}, {"shape": [], "dtype": "int64"}], "kwargs": {}}
+
+A shape leaves out the batch. An argument may also be {"list": [...]} or, for a plain constant, {"value": ...}.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gan_common.training.batch import Batch
+from gan_common.training.streams import keyed_rng
+
+Signature = dict[str, Any]
+
+_ATTRIBUTE = "gan_common_signature"  # on the module itself, so that it goes wherever a copy of the network goes
+
+
+def of(network: nn.Module) -> Signature | None:
+    return vars(network).get(_ATTRIBUTE)
+
+
+def attach(network: nn.Module, signature: Signature | None) -> None:
+    if signature is not None:
+        vars(network)[_ATTRIBUTE] = signature
+
+
+def remember(network: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None = None) -> None:
+    """Keep the first call's."""
+    if _ATTRIBUTE not in vars(network):
+        vars(network)[_ATTRIBUTE] = describe(args, kwargs, batch)
+
+
+def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None = None) -> Signature | None:
+    """None if an argument is of a kind that can't be made again."""
+
+    def argument(value: Any) -> dict[str, Any]:
+        if isinstance(value, Tensor) and value.ndim:
+            dtype = "float" if value.is_floating_point() else str(value.dtype).removeprefix("torch.")
+            noise = batch.noise_behind(value) if batch else None
+            return {"shape": list(value.shape[1:]), "dtype": dtype} | ({"noise": noise.distribution} if noise else {})
+        if isinstance(value, list | tuple):
+            return {"list": [argument(each) for each in value]}
+        if isinstance(value, int | float | str | None):
+            return {"value": value}
+        raise TypeError
+
+    try:
+        return {"args": list(map(argument, args)), "kwargs": {name: argument(each) for name, each in kwargs.items()}}
+    except TypeError:
+        return None
+
+
+def example(signature: Signature, rows: int) -> tuple[list[Any], dict[str, Any]]:
+    """Made-up arguments that fit, the same on every machine. Whole numbers are 0, which every embedding has."""
+    rng = keyed_rng("example")
+
+    def argument(described: dict[str, Any]) -> Any:
+        match described:
+            case {"list": items}:
+                return [argument(each) for each in items]
+            case {"shape": shape, "dtype": "float"}:
+                return torch.tensor(rng.uniform(-1, 1, (rows, *shape)), dtype=torch.float32)
+            case {"shape": shape, "dtype": name}:
+                return torch.zeros(rows, *shape, dtype=getattr(torch, name))
+        return described["value"]
+
+    return list(map(argument, signature["args"])), {name: argument(each) for name, each in signature["kwargs"].items()}

@@ -1,0 +1,75 @@
+"""A step of the training loop, and drawing its batches."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gan_common.training.batch import Batch
+from gan_common.training.layout import Layout
+from gan_common.training.streams import Draw, Noise, Stream
+
+Timer = Callable[[str], AbstractContextManager[Any]]  # given the name of a part of the step
+
+
+class Step:
+    """One update of the generator, or of the task network. `Run.steps` makes these."""
+
+    def __init__(
+        self,
+        number: int,
+        *,
+        last: int,
+        horizon: int,
+        seed: int,
+        layout: Layout,
+        device: torch.device,
+        timed: Timer = nullcontext,
+    ) -> None:
+        self.number = number
+        """The step's number, counted from 1."""
+        self.horizon = horizon
+        """The number of steps that schedules span: `--steps` as it was when the run began."""
+        self.layout = layout
+        self.timed = timed
+        self.intervals: set[int] = set()  # that `every` was asked about, so that check_layout knows what it missed
+        self._last = last
+        self._seed = seed
+        self._device = device
+        self._draws: Counter[str] = Counter()
+        self._batches = 0
+
+    def every(self, interval: int, *, and_last: bool = False) -> bool:
+        """Whether periodic work is due in this step.
+
+        Args:
+            interval: The number of steps from one time to the next. 0 means never.
+            and_last: Whether the work is also due in the run's last step.
+        """
+        self.intervals.add(interval)
+        return interval > 0 and (self.number % interval == 0 or (and_last and self.number == self._last))
+
+    def batch(self, **streams: Stream | list[Stream]) -> Batch:
+        """Draw this process's share of a global batch. Each call in a step is a new draw.
+
+        Args:
+            streams: What to draw. Each keyword becomes an attribute of the micro-batches, and a list of streams gives
+                a list. The keyword also keys the random numbers, so two names give independent draws.
+        """
+        noises: list[tuple[Tensor, Noise]] = []
+        with self.timed("data"):
+            values = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
+            self._batches += 1
+            return Batch(self.layout, (self._seed, self.number, self._batches), values, noises)
+
+    def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> Any:
+        if isinstance(stream, list):
+            return [self._draw(f"{name}/{index}", each, noises) for index, each in enumerate(stream)]
+        value = stream(Draw(self._seed, name, self.number, self._draws[name], self.layout, self._device))
+        self._draws[name] += 1
+        if isinstance(stream, Noise):
+            noises.append((value, stream))
+        return value

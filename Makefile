@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint rules benchmark gpu
+.PHONY: train test lint docs rules benchmark gpu
 
 # Pass flags with: make train ARGS="--data my_folder"
 train: .venv/.installed
@@ -14,7 +14,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python docs/make_api.py --check
+
+docs: .venv/.installed-dev
+	$(BIN)/python docs/make_api.py
 
 # Breaks each rule in a copy of the code, and checks that a test fails.
 rules: .venv/.installed-dev

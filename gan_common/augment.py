@@ -11,6 +11,7 @@ from torch.nn import functional as F
 __all__ = ["AUGMENT_NOISE", "Augmentation", "Warp", "diff_augment"]
 
 Augmentation = Literal["color", "translation", "cutout"]
+"""One of color, translation and cutout."""
 
 AUGMENT_NOISE = 7
 """How many uniform numbers `diff_augment` needs for each image."""
@@ -21,17 +22,24 @@ class Warp:
     """A random zoom, stretch, turn and shift of each image, for training a classifier. Edges are repeated."""
 
     NOISE: ClassVar[int] = 5
+    """How many uniform numbers a warp needs for each image."""
 
     zoom: tuple[float, float] = (1.0, 1.0)
-    """Above 1 crops, and below 1 shrinks."""
+    """The smallest and the largest factor. Above 1 crops the image, and below 1 shrinks it."""
     stretch: float = 1.0
     """The width changes by up to this factor, either way."""
     degrees: float = 0.0
+    """The image turns by up to this angle, either way."""
     shift: float = 0.0
-    """A share of the size, on top of the room that a crop leaves."""
+    """The image moves by up to this share of its size, on top of the room that a crop leaves."""
 
     def __call__(self, images: Tensor, noise: Tensor) -> Tensor:
-        """`noise` is N x NOISE, in [0, 1)."""
+        """The warped images.
+
+        Args:
+            images: N x C x H x W.
+            noise: N x `Warp.NOISE` numbers in [0, 1), which decide each image's warp.
+        """
         zoom, stretch, turn, right, down = (2 * noise - 1).unbind(1)
         height = 1 / (self.zoom[0] * (self.zoom[1] / self.zoom[0]) ** ((zoom + 1) / 2))  # of the view, in images
         width, angle = height * self.stretch**stretch, torch.deg2rad(self.degrees * turn)
@@ -50,7 +58,13 @@ class Warp:
 
 
 def diff_augment(images: Tensor, noise: Tensor, policy: Collection[Augmentation]) -> Tensor:
-    """DiffAugment (Zhao et al. 2020), for all that D sees. `noise` is N x AUGMENT_NOISE, in [0, 1)."""
+    """DiffAugment (Zhao et al. 2020). Apply it to all that the discriminator sees, in both turns.
+
+    Args:
+        images: N x C x H x W, in [-1, 1].
+        noise: N x `AUGMENT_NOISE` numbers in [0, 1), such as `uniform(AUGMENT_NOISE)` draws.
+        policy: Which augmentations to apply.
+    """
     brightness, saturation, contrast, *positions = noise.reshape(len(images), AUGMENT_NOISE, 1, 1, 1).unbind(1)
     if "color" in policy:
         images = images + (brightness - 0.5)

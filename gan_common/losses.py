@@ -14,14 +14,17 @@ from gan_common.messages import UserError
 __all__ = ["AdversarialLoss", "LossName", "entropy_weight", "feature_matching", "gradient_penalty", "weighted_mean"]
 
 LossName = Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"]
+"""One of non-saturating, hinge, least-squares, wasserstein and relativistic."""
 
 
 @dataclass(frozen=True)
 class AdversarialLoss:
-    """The two sides of a GAN objective. `label_smoothing` lowers the target of real images from 1."""
+    """The two sides of a GAN objective. Both take logits, and refuse the output of a sigmoid."""
 
     name: LossName = "non-saturating"
+    """Which objective."""
     label_smoothing: float = 0.0
+    """Real images get the target 1 minus this. Only the non-saturating and least-squares losses have a target."""
 
     def __post_init__(self) -> None:
         if self.name not in get_args(LossName):
@@ -38,6 +41,12 @@ class AdversarialLoss:
         return self.name == "relativistic"
 
     def discriminator(self, real: Tensor, fake: Tensor) -> Tensor:
+        """The discriminator's loss.
+
+        Args:
+            real: Its logits on real images.
+            fake: Its logits on generated images.
+        """
         self._require_logits(real, fake)
         real, fake, target = _widen(real), _widen(fake), 1 - self.label_smoothing
         match self.name:
@@ -53,6 +62,12 @@ class AdversarialLoss:
                 return softplus(fake - real).mean()
 
     def generator(self, fake: Tensor, real: Tensor | None = None) -> Tensor:
+        """The generator's loss.
+
+        Args:
+            fake: The discriminator's logits on generated images.
+            real: Its logits on real images, which only a loss that `is_paired` needs.
+        """
         self._require_logits(fake)
         fake = _widen(fake)
         match self.name:
@@ -73,10 +88,13 @@ class AdversarialLoss:
 
 
 def gradient_penalty(logits: Tensor, images: Tensor, target_norm: float = 0.0) -> Tensor:
-    """The mean of (|d logit / d image| - target_norm)^2. `images` must have required grad when D saw them.
+    """The mean of (|d logit / d image| - target_norm)^2.
 
-    With a target of 0 this is R1 on real images and R2 on fakes (Mescheder et al. 2018). With a target of 1, on
-    points between the two, it is the penalty of WGAN-GP (Gulrajani et al. 2017).
+    Args:
+        logits: The discriminator's output for `images`.
+        images: They must have required grad when the discriminator saw them.
+        target_norm: With 0 this is R1 on real images and R2 on generated ones (Mescheder et al. 2018). With 1, on
+            points between the two, it is the penalty of WGAN-GP (Gulrajani et al. 2017).
     """
     (gradient,) = torch.autograd.grad(logits.sum(), images, create_graph=True)
     norm = torch.linalg.vector_norm(_widen(gradient).flatten(1), dim=1)
@@ -84,21 +102,34 @@ def gradient_penalty(logits: Tensor, images: Tensor, target_norm: float = 0.0) -
 
 
 def feature_matching(fake_features: Tensor, gap: Tensor) -> Tensor:
-    """The mean square of `gap`, the global batch's mean of fake minus real features (see `Batch.mean`).
+    """The mean square of `gap`, with the gradient that this micro-batch contributes to it.
 
     A micro-batch can't see the global mean, so it gets that value and the gradient of its own linear term.
+
+    Args:
+        fake_features: The discriminator's features of this micro-batch's generated images.
+        gap: The global batch's mean of generated minus real features, from `Batch.mean`.
     """
     linear = 2 * (gap * _widen(fake_features).mean(0)).mean()
     return gap.square().mean() + (linear - linear.detach())
 
 
 def entropy_weight(logits: Tensor) -> Tensor:
-    """1 + exp(-entropy) for each sample, without gradient: CDAN (Long et al. 2018) trusts sure predictions more."""
+    """1 + exp(-entropy) for each sample, without gradient: CDAN (Long et al. 2018) trusts sure predictions more.
+
+    Args:
+        logits: A classifier's output, N x classes.
+    """
     return 1 + torch.exp(-torch.special.entr(_widen(logits.detach()).softmax(1)).sum(1))
 
 
 def weighted_mean(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """One loss from each source's mean loss, whatever their batch sizes."""
+    """One loss from several sources, whatever their batch sizes.
+
+    Args:
+        losses: Each source's mean loss.
+        weights: Each source's weight. They need not add up to 1.
+    """
     terms = [weight * _widen(loss) for loss, weight in zip(losses, weights, strict=True)]
     return torch.stack(terms).sum() / sum(weights)
 

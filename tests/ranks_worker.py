@@ -11,7 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from gan_common import UserError
-from gan_common.processes import wait_patiently
+from gan_common.processes import from_all, wait_patiently
+from gan_common.training import positions
 from gan_common.training.preparing import _settle_buckets
 from support import reset_accelerate
 from toy import toy
@@ -96,6 +97,42 @@ def infinite_loss_on_one_rank():
     return int(t.D.state_dict()["skipped"])
 
 
+class Counter:
+    """Each process counts in its own way."""
+
+    def __init__(self):
+        self.count = torch.zeros(1)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def state_that_differs():
+    for steps in (2, 3):
+        reset_accelerate()
+        t, counter = toy(output_dir="differs", steps=steps), Counter()
+        t.run.track(counter=counter)
+        for _ in t.batches():
+            counter.count += 1 + 10 * RANK
+        t.run.finish(t.G)
+    return from_all(counter.count.item())
+
+
+def a_global_mean_inside_an_uneven_loop():
+    t = toy(output_dir="uneven", batch_size=6, accumulation_steps=2, discriminator=nn.BatchNorm1d(4))
+    batch = next(t.batches())
+    return error_of(lambda: t.play(t.D, batch, lambda micro: batch.mean(lambda each: each.z)))
+
+
+def masks_and_counts():
+    batch = next(toy(output_dir="masks", batch_size=5).run.steps()).batch(place=positions())
+    is_odd = lambda micro: micro.place % 2 == 1  # noqa: E731
+    return [batch.gather(is_odd).tolist(), batch.sum(is_odd).item(), round(batch.mean(is_odd).item(), 6)]
+
+
 def with_inputs_moved_as_on_a_gpu():
     network = nn.Linear(4, 1)
     model = nn.parallel.DistributedDataParallel(network)
@@ -121,6 +158,9 @@ SCENES = [
     different_initial_weights,
     drifting_apart,
     infinite_loss_on_one_rank,
+    state_that_differs,
+    a_global_mean_inside_an_uneven_loop,
+    masks_and_counts,
     with_inputs_moved_as_on_a_gpu,
     slower_than_the_timeout,
 ]

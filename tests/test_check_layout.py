@@ -24,13 +24,15 @@ def flags(pictures):
     return f"{TINY} --data {pictures}".split()
 
 
-@pytest.mark.parametrize("name", ["dcgan", "cgan", "domain_adaptation"])
+@pytest.mark.parametrize("name", ["minimal", "dcgan", "cgan", "domain_adaptation"])
 def test_our_scripts_pass(name, flags, capsys):
-    assert check_layout(
-        ROOT / "scripts" / f"train_{name}.py",
-        [*SMALL.split(), "--method=cdan"] if name == "domain_adaptation" else flags,
-    )
-    assert capsys.readouterr().out.count("agrees") == 4
+    own_flags = {
+        "minimal": ["--batch-size=8", "--norm-group=2"],
+        "domain_adaptation": [*SMALL.split(), "--method=cdan"],
+    }
+    assert check_layout(ROOT / "scripts" / f"train_{name}.py", own_flags.get(name, flags))
+    report = capsys.readouterr().out
+    assert report.count("agrees") == 5 and "Every layout gives the same run" in report and "Warning" not in report
     assert list(Path().iterdir()) == []
 
 
@@ -68,6 +70,52 @@ def test_a_wrong_edit_is_caught_with_its_step_parameters_and_cause(text, replace
     assert not check_layout(edited(text, replacement), flags)
     report = capsys.readouterr().out
     assert first in report and cause in report and report.count("Likely cause") == 1, report
+    assert "Layer at fault" not in report
+
+
+LAYERS = """class Centred(nn.Module):
+        def forward(self, x):
+            return x - x.mean(0)
+
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    discriminator.main.insert(2, nn.Sequential(nn.Identity(), {}()))
+    fine_tune(cfg"""
+
+
+@pytest.mark.parametrize(("layer", "cause"), [("Centred", "samples_per_group"), ("Noisy", "KeyedNoise")])
+def test_the_layer_at_fault_is_named(layer, cause, flags, capsys):
+    assert not check_layout(edited("fine_tune(cfg", LAYERS.format(layer)), [*flags, "--batch-size=4", "--steps=2"])
+    report = capsys.readouterr().out
+    assert f"Layer at fault: D.main.2.1 ({layer})" in report and cause in report, report
+
+
+def test_what_the_check_did_not_reach_is_said(flags, capsys):
+    script = edited(
+        "for _ in range(cfg.d_updates):\n",
+        "batch = step.batch(real=images, z=noise, jitter=uniform(2, 7))\n        for _ in range(step.every(7)):\n",
+    )
+    assert check_layout(script, [*flags, "--norm-group=8"])
+    report = capsys.readouterr().out
+    assert "Every layout" not in report and "2x2" not in report
+    for gap in ("the batch is only 2 group(s) of 8. Pass --batch-size 32", "D never took a turn", "every 7 steps"):
+        assert gap in report
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_script_that_insists_on_float32_is_checked_by_its_first_gradients(is_right, flags, capsys):
+    loss = f"G.backward(-D(fake.float()).{'mean' if is_right else 'sum'}())"
+    assert check_layout(edited(G_LOSS, loss), [*flags, "--batch-size=4", "--steps=2"]) == is_right
+    assert "the script fails in float64" in capsys.readouterr().out
+
+
+def test_a_fault_that_shows_only_in_uneven_shares_is_caught(flags, capsys):
+    as_if_even = "G.backward(-D(fake).sum() * accelerator.num_processes * cfg.accumulation_steps)"
+    assert not check_layout(edited(G_LOSS, as_if_even), flags)
+    report = capsys.readouterr().out
+    assert report.count("agrees") == 4 and "3x1, uneven, step 1: G.main.0.weight" in report
 
 
 def test_the_command_fails_where_a_layout_cannot_run(flags):
@@ -89,8 +137,3 @@ def test_a_script_that_does_not_run_is_reported(flags):
 def test_a_trial_that_hangs_is_ended():
     Path("hangs.py").write_text("import time\ntime.sleep(600)")
     assert "hung" in Trial(Path("trial")).run(Path("hangs.py"), [], seconds=1)
-
-
-def test_the_manuals_example_runs_and_passes():
-    Path("example.py").write_text((ROOT / "docs" / "own-script.md").read_text().split("```python\n")[1].split("```")[0])
-    assert check_layout("example.py", ["--batch-size=16"])

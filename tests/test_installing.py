@@ -13,6 +13,7 @@ import copy_script
 import train_cgan
 import train_dcgan
 import train_domain_adaptation
+import train_minimal
 from gan_common import UserError
 from gan_common.run import parse_settings
 from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, config
@@ -45,7 +46,7 @@ def test_a_template_never_replaces_a_file():
     assert Path("train_cgan.py").read_text() == "edited"
 
 
-@pytest.mark.parametrize("script", [train_dcgan, train_cgan, train_domain_adaptation])
+@pytest.mark.parametrize("script", [train_minimal, train_dcgan, train_cgan, train_domain_adaptation])
 def test_help_is_grouped_and_describes_every_flag(script, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "500")
     with pytest.raises(SystemExit):

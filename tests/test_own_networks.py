@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import predict
 import train_minimal
 from gan_common import UserError
 from gan_common.data import image_stream, load_images
+from gan_common.evaluation import EvalSettings, Evaluator
 from gan_common.models import DCGANGenerator
 from gan_common.run import load_export
 from gan_common.trained import ScoreSettings, TrainedModel, score
@@ -117,6 +119,28 @@ def test_each_noise_of_a_generator_is_sampled_from_its_own_distribution():
     model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
     assert [each.size for each in model.sample(2) + model.interpolate(2, stops=2)] == [(6, 4)] * 6
     assert all(z.min() < 0 <= grain.min() < grain.max() < 1 for z, grain in seen)
+
+
+class StyleGANsHabits(nn.Sequential):
+    def forward(self, styles, labels):
+        assert labels is None
+        return super().forward(styles[0]), styles
+
+
+def styled():
+    return StyleGANsHabits(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.Unflatten(1, (1, 4, 4)))
+
+
+def test_a_generator_is_evaluated_and_sampled_as_training_called_it(quick_extractor):
+    t = toy(generator=styled(), steps=1)
+    evaluator = Evaluator(EvalSettings(eval_samples=5), t.run, load_images("uci-digits-test", 4), t.G, normal(3))
+    for batch in t.batches():
+        t.play(t.G, batch, lambda micro: t.G([micro.z], None)[0].square().mean())
+        evaluator.log_samples()
+        evaluator.log_score()
+    t.run.finish(evaluator.generator())
+    assert math.isfinite(metrics("run")[-1]["eval/fd_resnet18"])
+    assert TrainedModel("run", network=styled).sample()[0].size == (4, 4)
 
 
 def classifier(classes):

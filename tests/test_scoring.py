@@ -114,10 +114,11 @@ def test_a_run_is_scored_with_its_own_file_of_weights_and_not_at_all_if_it_is_br
     train(train_dcgan, f"{SCORED} --data {pictures} --inception-weights mine.pth --output-dir run")
     asked, load = [], scoring.load_extractor
     monkeypatch.setattr(scoring, "load_extractor", lambda *args: asked.append(args[:2]) or load(*args))
+    scored("run")
+    assert asked == [("inception", "mine.pth")]
     save_file({key: each * math.nan for key, each in exported("run").items()}, "run/export/model.safetensors")
     with pytest.raises(UserError, match="not finite"):
         scored("run")
-    assert asked == [("inception", "mine.pth")]
 
 
 def test_a_conditional_generator_is_scored_against_images_without_labels(pictures, quick_extractor, capsys):

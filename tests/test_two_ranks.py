@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from gan_common import UserError
 from support import launch, metrics
+from toy import toy
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +72,17 @@ def test_an_infinite_loss_on_one_rank_skips_the_update_on_both(seen):
 
 def test_the_throwaway_pass_takes_ddps_path_for_gpus_and_leaves_no_gradient(seen):
     assert seen["with_inputs_moved_as_on_a_gpu"]
+
+
+def test_state_that_differs_is_restored_to_each_process_and_refuses_another_number(seen, played):
+    assert seen["state_that_differs"] == [3, 33]
+    with pytest.raises(UserError, match="a different counter for each of 2 processes, and this launch has 1"):
+        next(toy(output_dir=str(played / "differs"), steps=4).run.steps())
+
+
+def test_a_global_mean_that_would_hang_is_refused(seen):
+    assert "Ask before the loop" in seen["a_global_mean_inside_an_uneven_loop"]
+
+
+def test_masks_are_gathered_and_counted_over_uneven_shares(seen):
+    assert seen["masks_and_counts"] == [[False, True, False, True, False], 2, 0.4]

@@ -8,6 +8,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from gan_common.checking.comparison import Comparison, compare, state_after
 from gan_common.checking.report import ACCUMULATING, RESUMED, verdict
 from gan_common.checking.trial import Trial
@@ -29,39 +31,44 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = ()) -> b
     if not script.is_file():
         raise UserError(f"There is no script {str(script)!r}. Pass its path first, and then its flags.")
     with tempfile.TemporaryDirectory() as scratch:
-        base, started = Trial(Path(scratch, "1x1")), time.monotonic()
-        steps = _run_the_base(base, script, flags)
+        started = time.monotonic()
+        base = _run_the_base(Path(scratch), script, flags)
+        steps = len(base.checkpoints)
         patience = _SECONDS_OF_GRACE + _MOST_SLOWDOWN * (time.monotonic() - started)
         layouts = _layouts(base.notes()["groups"])
-        trials = {name: Trial(Path(scratch, name), *layout) for name, layout in layouts.items()}
+        trials = {name: Trial(Path(scratch, name), *layout, base.dtype) for name, layout in layouts.items()}
         trials[RESUMED] = _stopped_copy(base, Path(scratch, "resumed"), steps // 2)
 
         for warning in base.warnings():
             say(f"{warning}\n")
-        say(f"{steps} steps in float64, as processes x accumulation. Largest relative difference from 1x1:\n")
+        precision = str(base.dtype).removeprefix("torch.")
+        say(f"{steps} steps in {precision}, as processes x accumulation. Largest relative difference from 1x1:\n")
         results = {}
         for name, trial in trials.items():
             if failure := trial.run(script, flags, patience):
                 result, outcome = Comparison(math.nan, failure=failure), "failed"
             else:
-                result = compare(base, trial, first_step=steps // 2 + 1 if name == RESUMED else 1)
+                result = compare(base, trial, resumed_after=steps // 2 if name == RESUMED else 0)
                 outcome = "agrees" if result.agrees else f"differs from step {result.first_step}"
             results[name] = result
             say(f"  {name:<22}{result.largest:<10.1e}{outcome}")
-        say(verdict(results, base.notes(), steps))
+        say(verdict(results, base))
     return all(result.agrees for result in results.values())
 
 
-def _run_the_base(base: Trial, script: Path, flags: Sequence[str]) -> int:
-    """Returns the number of steps."""
-    if failure := base.run(script, flags):
-        raise UserError(f"{script} does not run in float64 on one CPU process. It ended with:\n\n{failure}")
+def _run_the_base(scratch: Path, script: Path, flags: Sequence[str]) -> Trial:
+    """In float64 if the script allows it. Some networks, such as StyleGAN's, insist on float32."""
+    base = Trial(scratch / "1x1")
+    if base.run(script, flags):
+        base = Trial(scratch / "1x1 in float32", dtype=torch.float32)
+        if failure := base.run(script, flags):
+            raise UserError(f"{script} does not run on one CPU process. It ended with:\n\n{failure}")
     steps = len(base.checkpoints)
     if steps < 2:
         raise UserError(f"{script} made {steps} step(s). The check needs 2 or more, from `for step in run.steps()`.")
     if any(count for path, count in state_after(base, steps).items() if path[1:] == ("skipped",)):
         raise UserError(f"{script} has losses or gradients that are not finite. Skipped updates can't be compared.")
-    return steps
+    return base
 
 
 def _layouts(groups: int) -> dict[str, tuple[int, int]]:
@@ -79,7 +86,7 @@ def _layouts(groups: int) -> dict[str, tuple[int, int]]:
 
 def _stopped_copy(base: Trial, folder: Path, step: int) -> Trial:
     """The run folder as a kill after `step` would have left it."""
-    trial = Trial(folder)
+    trial = Trial(folder, dtype=base.dtype)
     shutil.copytree(base.run_folder, trial.run_folder, ignore=shutil.ignore_patterns("export", "step-*"))
     shutil.copy(base.checkpoints[step], trial.run_folder / "checkpoints")
     return trial

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from gan_common.checking.trial import Trial
 from gan_common.run.tracked import PER_PROCESS
 from gan_common.storage.checkpoints import load_checkpoint
 
-# Rounding in float64 stays far below this, even where Adam magnifies it, and a real fault lands far above.
-_TOLERANCE = 1e-8
+# Rounding stays far below these, and a real fault lands far above.
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
 
 Path = tuple[str, ...]  # the keys that lead to a value in the state
 
@@ -34,16 +35,21 @@ class Comparison:
         return self.first_step is None and self.failure is None
 
 
-def compare(base: Trial, trial: Trial, first_step: int = 1) -> Comparison:
+def compare(base: Trial, trial: Trial, resumed_after: int = 0) -> Comparison:
     result, last = Comparison(), max(base.checkpoints)
-    for step in range(first_step, last + 1):
+    order = {name: index for index, name in enumerate(base.notes()["turn_order"])}
+    # In float32, Adam turns the rounding error of a gradient near 0 into a whole step, so weights soon part for no
+    # fault. A resumed run has the same layout, and rounds alike.
+    first_gradients_only = base.dtype == torch.float32 and not resumed_after
+    for step in [1] if first_gradients_only else range(resumed_after + 1, last + 1):
         expected, actual = (state_after(each, step, with_exports=step == last) for each in (base, trial))
-        gaps = _gaps(expected, actual)
+        gaps = {path: gap for path, gap in _gaps(expected, actual).items() if _counts(path, first_gradients_only)}
         result.largest = max([result.largest, *gaps.values()])
-        differing = [path for path, gap in gaps.items() if gap > _TOLERANCE]
+        differing = [path for path, gap in gaps.items() if gap > _TOLERANCES[base.dtype]]
         if differing and result.first_step is None:
+            differing.sort(key=lambda path: order.get(path[0], len(order)))  # a later player only follows an earlier
             result.first_step, result.names = step, list(dict.fromkeys(map(_as_parameter, differing)))
-    if result.first_step is not None and first_step == 1:
+    if result.first_step is not None and not resumed_after:
         result.layer = _layer_at_fault(base, trial)
     return result
 
@@ -56,8 +62,14 @@ def state_after(trial: Trial, step: int, *, with_exports: bool = False) -> dict[
     for file in trial.run_folder.glob("export/**/model.safetensors") if with_exports else ():
         owner = file.parent.relative_to(trial.run_folder).as_posix()
         values |= {(owner, name): each.double() for name, each in load_file(file).items() if "/best" not in owner}
-    # What a player logged matters only if it steers the training, and then the weights show it.
-    return {path: each for path, each in values.items() if each.numel() and path[1:2] != ("logged",)}
+    return {path: each for path, each in values.items() if each.numel()}
+
+
+def _counts(path: Path, gradients_only: bool) -> bool:
+    """Any other value that a player logged matters only if it steers the training, and then the weights show it."""
+    if path[1:2] == ("logged",):
+        return gradients_only and path[2] == "grad_norm"
+    return path[1:2] == ("optimizer",) or not gradients_only
 
 
 def _numbers(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
@@ -86,7 +98,7 @@ def _gaps(expected: dict[Path, Tensor], actual: dict[Path, Tensor]) -> dict[Path
 def _kind(path: Path) -> Path:
     """Values of one kind have one scale: a network's weights, its running statistics, each of Adam's moments."""
     last = path[-1].rpartition(".")[2]
-    if path[1:2] == ("optimizer",) or last == "num_batches_tracked":
+    if path[1:2] in (("optimizer",), ("logged",)) or last == "num_batches_tracked":
         return path[0], last
     return path[0], "running" if last.startswith("running_") else path[1] if len(path) > 2 else ""
 
@@ -98,15 +110,16 @@ def _as_parameter(path: Path) -> str:
 def _layer_at_fault(base: Trial, trial: Trial) -> str | None:
     """Passes are noted as they end, so a layer comes before the modules that hold it."""
     passes = {(each["layer"], each["call"]): each for each in trial.passes()}
+    match = partial(_match, tolerance=_TOLERANCES[base.dtype])
     for expected in base.passes():
         actual = passes.get((expected["layer"], expected["call"]))
-        if actual is None or _match(expected["result"], actual["result"]):
+        if actual is None or match(expected["result"], actual["result"]):
             continue
-        if all(map(_match, expected["causes"], actual["causes"])):
+        if all(map(match, expected["causes"], actual["causes"])):
             return expected["layer"]
     return None
 
 
-def _match(expected: list[float], actual: list[float]) -> bool:
+def _match(expected: list[float], actual: list[float], tolerance: float) -> bool:
     (checksum, scale), (other, _) = expected, actual
-    return abs(checksum - other) <= _TOLERANCE * scale
+    return abs(checksum - other) <= tolerance * scale

@@ -56,7 +56,8 @@ class Inspector:
         self._notes["drew_unkeyed"] |= before not in (None, self._generators)
         self._intervals |= self._game.step.intervals
         self._notes["intervals"] = sorted(self._intervals)
-        self._notes["idle_players"] = sorted(self._game.networks.keys() - self._game.has_played)
+        self._notes["idle_players"] = sorted(self._game.networks.keys() - set(self._game.has_played))
+        self._notes["turn_order"] = self._game.has_played
         if self._rank == 0:
             (self._folder / "notes.json").write_text(json.dumps(self._notes))
             (kept := self._folder / "checkpoints").mkdir(exist_ok=True)

@@ -1,8 +1,9 @@
 """What the check says at the end: the likely cause of each difference, and what it never tried."""
 
-from typing import Any
+import torch
 
 from gan_common.checking.comparison import Comparison
+from gan_common.checking.trial import Trial
 from gan_common.messages import some_of
 from gan_common.settings.fields import flag
 
@@ -10,9 +11,15 @@ RESUMED = "stopped and resumed"
 ACCUMULATING = "1x2"
 
 
-def not_reached(notes: dict[str, Any], steps: int) -> list[str]:
+def _not_reached(base: Trial) -> list[str]:
     """Parts of the training that the trials left out."""
+    notes, steps = base.notes(), len(base.checkpoints)
     groups, size, gaps = notes["groups"], notes["group_size"], []
+    if base.dtype == torch.float32:
+        gaps.append(
+            "anything after the first step's gradients, except in resuming, because the script fails in float64. "
+            "Make its tensors in torch's default dtype."
+        )
     if groups < 3:
         gaps.append(
             f"accumulation on several processes, and uneven shares: the batch is only {groups} group(s) of {size}. "
@@ -26,8 +33,9 @@ def not_reached(notes: dict[str, Any], steps: int) -> list[str]:
     return gaps
 
 
-def verdict(results: dict[str, Comparison], notes: dict[str, Any], steps: int) -> str:
-    wrong, gaps = {name: result for name, result in results.items() if not result.agrees}, not_reached(notes, steps)
+def verdict(results: dict[str, Comparison], base: Trial) -> str:
+    notes = base.notes()
+    wrong, gaps = {name: result for name, result in results.items() if not result.agrees}, _not_reached(base)
     lines = [""]
     for name, result in wrong.items():
         if result.failure:

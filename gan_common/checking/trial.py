@@ -1,4 +1,4 @@
-"""One float64 run of a script on real CPU processes, which keeps a checkpoint of every step."""
+"""One run of a script on real CPU processes, which keeps a checkpoint of every step."""
 
 import json
 import multiprocessing
@@ -23,6 +23,7 @@ class Trial:
     folder: Path
     processes: int = 1
     accumulation_steps: int = 1
+    dtype: torch.dtype = torch.float64
 
     @property
     def run_folder(self) -> Path:
@@ -83,7 +84,7 @@ class Trial:
             os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             os.environ.setdefault("OMP_NUM_THREADS", "1")
             torch.set_num_threads(max(torch.get_num_threads() // self.processes, 1))
-        torch.set_default_dtype(torch.float64)
+        torch.set_default_dtype(self.dtype)
         observers.append(Inspector(self.folder, rank))
         fixed = {"output-dir": self.run_folder, "accumulation-steps": self.accumulation_steps}
         sys.argv = [str(script), "--steps=4", *flags, *(f"--{name}={value}" for name, value in fixed.items())]

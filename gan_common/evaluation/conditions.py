@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gan_common.data import ImageSet
 from gan_common.evaluation.items import fixed_subset
 from gan_common.evaluation.pictures import picture_grid
-from gan_common.training import keyed_rng
+from gan_common.training import generate, keyed_rng
 
 _COLUMNS = 8
 _MOST_CLASSES = 100
@@ -31,7 +31,7 @@ def conditional_grid(generator: nn.Module, noise: list[Tensor], data: ImageSet, 
     device, dtype = noise[0].device, torch.get_default_dtype()
     for row in rows:
         condition = torch.tensor(conditions[[row] * _COLUMNS], device=device, dtype=None if by_class else dtype)
-        tiles += [torch.tensor(data.images[[row]]) / 127.5 - 1, generator(*noise, condition).float().cpu()]
+        tiles += [torch.tensor(data.images[[row]]) / 127.5 - 1, generate(generator, [*noise, condition]).float().cpu()]
     grid = picture_grid(torch.cat(tiles), _COLUMNS + 1)
     caption = "The first column is real, and the others are generated for its " + (
         "class." if by_class else "embedding."

@@ -1,6 +1,7 @@
 """Looking at a generator while it trains, without touching the training. It is built on public names alone."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetSc
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.run import Run
-from gan_common.training import EMA, Player, Stream, repeatable
+from gan_common.training import EMA, Player, Stream, generate, repeatable
 
 _IN_A_GRID = 64
 _FOR_BATCH_NORM = 1024
@@ -68,7 +69,7 @@ class Evaluator:
                     noise = self._inputs(_IN_A_GRID, None).chunk(0)
                     grid = conditional_grid(generator, noise, self._data, self._conditions)
                 else:
-                    grid = picture_grid(generator(*self._inputs(_IN_A_GRID, self._conditions).chunk(0)))
+                    grid = picture_grid(generate(generator, self._inputs(_IN_A_GRID, self._conditions).chunk(0)))
                 run.log({f"samples/generated{self._suffix}": grid})
 
     def log_score(self) -> None:
@@ -77,9 +78,7 @@ class Evaluator:
             return
         with self._run.aside():
             generator = self.generator()
-            result = self._score.report(
-                self._scored_inputs, through=lambda inputs: generator(*inputs), keep_best=generator
-            )
+            result = self._score.report(self._scored_inputs, through=partial(generate, generator), keep_best=generator)
             labels = self._data.labels if isinstance(self._data, ImageSet) and self._conditions is not None else None
             if result and labels is not None and labels.min() >= 0 and self._run.accelerator.is_main_process:
                 self._report_obedience(result, labels)

@@ -46,9 +46,15 @@ def build_networks(
     embeddings: np.ndarray | None = None,
     has_penalty: bool = False,
 ) -> tuple[nn.Module, nn.Module]:
-    """The generator and the discriminator, conditioned on the data's `classes` or `embeddings` if either is given.
+    """The generator and the discriminator that the settings ask for.
 
-    With `has_penalty`, a gradient penalty will be taken, so the discriminator has no BatchNorm unless it is asked for.
+    Args:
+        settings: The architecture and its sizes.
+        channels: 1 for grey and 3 for colour.
+        classes: The names of the classes to condition on, if any.
+        embeddings: The data's embeddings, to condition on them. They set how the networks centre and scale one.
+        has_penalty: Whether a gradient penalty will be taken. The discriminator then has no BatchNorm unless the
+            settings ask for it.
     """
     shape = (settings.image_size, channels, settings.width)
     condition: dict[str, Any] = {

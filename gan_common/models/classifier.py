@@ -9,12 +9,18 @@ from gan_common.models.parts import Rebuildable, normalisation
 from gan_common.models.pretrained import ResNetFeatures
 
 Backbone = Literal["small", "resnet18", "resnet50"]
+"""One of small, resnet18 and resnet50."""
 
 
 class Classifier(Rebuildable):
-    """Images in [-1, 1], of any size, to (logits, features). `image_size` is the size to predict at.
+    """Images in [-1, 1], of any size, to (logits, features).
 
-    A ResNet starts from random weights until `load_pretrained` is called.
+    Args:
+        classes: The names of the classes.
+        backbone: A small network, or a ResNet, which has random weights until `load_pretrained` is called.
+        image_size: The side that `predict.py` brings images to.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels in the small backbone's first layers.
     """
 
     def __init__(
@@ -44,7 +50,12 @@ class Classifier(Rebuildable):
 
 
 class DomainDiscriminator(nn.Sequential):
-    """A vector for each image to one logit: high for a source, low for the target."""
+    """A vector for each image to one logit: high for a source, low for the target.
+
+    Args:
+        inputs: The length of the vector.
+        hidden: The width of the two hidden layers.
+    """
 
     def __init__(self, inputs: int, hidden: int = 256) -> None:
         layers = [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]

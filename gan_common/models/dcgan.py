@@ -20,7 +20,20 @@ from gan_common.models.parts import (
 
 
 class DCGANGenerator(Rebuildable):
-    """Noise (N x latent_dim), and class indices or embeddings if it was built for them, to images in [-1, 1]."""
+    """The generator of Radford et al. 2016. It gives images in [-1, 1].
+
+    Call it with noise, N x latent_dim, and with class indices or embeddings if it was built for them.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        latent_dim: The length of the noise vector.
+        norm: batch, group or none.
+        spectral_norm: Whether the weights get spectral norm.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
 
     def __init__(
         self,
@@ -58,6 +71,18 @@ class DCGANGenerator(Rebuildable):
 
 
 class DCGANDiscriminator(Discriminator):
+    """The discriminator of Radford et al. 2016.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        norm: batch, group or none.
+        spectral_norm: Whether the weights get spectral norm.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
+
     def __init__(
         self,
         image_size: int = 64,

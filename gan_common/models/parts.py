@@ -125,6 +125,13 @@ class Discriminator(nn.Module):
         raise NotImplementedError
 
     def forward(self, images: Tensor, condition: Tensor | None = None, *, with_features: bool = False) -> Any:
+        """One logit for each image.
+
+        Args:
+            images: N x C x H x W, in [-1, 1].
+            condition: Class indices or embeddings, if the network was built for them.
+            with_features: Whether to return (logits, features), where the features are those before the last layer.
+        """
         logits, features = self.logits_and_features(images)
         if (code := encode(self.condition, condition)) is not None:
             logits = logits + (code * features).sum(1)

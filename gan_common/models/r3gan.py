@@ -15,7 +15,18 @@ _SLOPE = 0.2
 
 
 class R3GANGenerator(Rebuildable):
-    """Noise, and a condition if it was built for one, to images. Nothing holds them inside [-1, 1]."""
+    """A residual generator without normalisation, after Huang et al. 2024. Nothing holds its images inside [-1, 1].
+
+    Call it with noise, N x latent_dim, and with class indices or embeddings if it was built for them.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        latent_dim: The length of the noise vector.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
 
     def __init__(
         self,
@@ -42,6 +53,16 @@ class R3GANGenerator(Rebuildable):
 
 
 class R3GANDiscriminator(Discriminator):
+    """A residual discriminator without normalisation, after Huang et al. 2024.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
+
     def __init__(
         self,
         image_size: int = 32,

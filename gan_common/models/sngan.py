@@ -21,7 +21,20 @@ from gan_common.models.parts import (
 
 
 class SNGANGenerator(Rebuildable):
-    """Noise, and a condition if it was built for one, to images in [-1, 1]. It is twice as wide as `width`."""
+    """The residual generator of Miyato et al. 2018. It gives images in [-1, 1].
+
+    Call it with noise, N x latent_dim, and with class indices or embeddings if it was built for them.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The discriminator's width. The generator is twice as wide.
+        latent_dim: The length of the noise vector.
+        norm: batch, group or none.
+        spectral_norm: Whether the weights get spectral norm.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
 
     def __init__(
         self,
@@ -57,6 +70,16 @@ class SNGANGenerator(Rebuildable):
 
 
 class SNGANDiscriminator(Discriminator):
+    """The residual discriminator of Miyato et al. 2018, with spectral norm.
+
+    Args:
+        image_size: The side of the images: 32, 64, 128 or 256.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
+
     def __init__(
         self,
         image_size: int = 32,

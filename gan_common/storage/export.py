@@ -80,6 +80,8 @@ def load_export(folder: str | os.PathLike[str], network: OwnNetwork | None = Non
         weights = load_file(folder / "model.safetensors")
     except (OSError, SafetensorError) as error:
         raise UserError(f"Can't read the weights in {folder}: {first_line(error)}. Copy the export again.") from error
+    if any(each.isnan().any() for each in weights.values()):
+        raise UserError(f"The weights in {folder} are not finite. Use export/best, or copy the export again.")
     if network is not None and not description["check"]:
         warn(f"{folder} has no check, so nothing shows that this network computes what the trained one did.")
     return choose_memory_format(_rebuild(folder, description, weights, network))  # so that it rounds as in training
@@ -124,6 +126,7 @@ def _rebuild(
             problem = f"it fails on the inputs that the trained one took ({first_line(error)})"
     if problem:
         raise UserError(f"{title} is not the network in {folder}: {problem}.\n{fix}")
+    signature.attach(network, description["signature"])
     return network.eval()
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gan_common.messages import UserError, first_line, some_of
 from gan_common.storage.export import signature_of_ours
+from gan_common.training.signature import tensors_in
 from gan_common.training.streams import Noise
 
 
@@ -29,7 +30,7 @@ class GeneratorInputs:
         arguments = description["arguments"] or {}
         if arguments and "latent_dim" not in arguments:
             raise UserError(f"{folder} holds a classifier, which makes no images. Use predict.py with it.")
-        args = (description["signature"] or {}).get("args", [])
+        args = tensors_in((description["signature"] or {}).get("args", []))
         if arguments and not (args and "noise" in args[0]):
             args = signature_of_ours(arguments)["args"]
         noises = [Noise(each["noise"], tuple(each["shape"])) for each in takewhile(lambda each: "noise" in each, args)]

@@ -22,6 +22,7 @@ from gan_common.messages import UserError, first_line
 from gan_common.storage.export import EXPORT_FILES, find_export, load_export, signature_of_ours
 from gan_common.storage.own_network import OwnNetwork
 from gan_common.trained.inputs import GeneratorInputs, classes_of
+from gan_common.training import generate
 from gan_common.training.streams import Noise, keyed_rng, repeatable
 
 # Kernels round by the batch's shape and the row, so an image is always made in the same row of a full chunk.
@@ -214,8 +215,7 @@ class TrainedModel:
     def pixels(self, inputs: Sequence[Tensor]) -> Tensor:
         """Internal: the generator's images for its arguments, as uint8."""
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
-            images = self.network(*inputs)
-        images = images[0] if isinstance(images, list | tuple) else images
+            images = generate(self.network, inputs)
         if images.ndim != 4 or images.shape[1] not in (1, 3):
             raise UserError(
                 f"The network in {self.folder} gives the shape {tuple(images.shape)}, and images are N x C x H x W "

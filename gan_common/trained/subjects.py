@@ -60,7 +60,7 @@ def images_subject(source: str, settings: SubjectSettings, device: torch.device)
     count = len(images) if settings.eval_samples is None else settings.eval_samples
     if count > len(images):
         raise UserError(f"{source} has {len(images):,} images, not {count:,}. Lower --eval-samples, or leave it out.")
-    scored = Images(images, fixed_subset(len(images), count), None, device)
+    scored = Images(images, fixed_subset(len(images), max(count, 0)), None, device)
     real = load_images(settings.data, size, settings)
     return Subject(scored, real, images.paths + real.paths, {"data": settings.data}, {})
 

@@ -6,6 +6,7 @@ from gan_common.training.ema import EMA
 from gan_common.training.layers import KeyedNoise
 from gan_common.training.player import Player
 from gan_common.training.schedules import ScheduleName, lr_schedule
+from gan_common.training.signature import generate
 from gan_common.training.step import Step
 from gan_common.training.streams import Draw, Stream, keyed_rng, normal, positions, repeatable, uniform
 
@@ -19,6 +20,7 @@ __all__ = [
     "ScheduleName",
     "Step",
     "Stream",
+    "generate",
     "keyed_rng",
     "layout_safe",
     "lr_schedule",

@@ -12,6 +12,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from gan_common.messages import say, warn
 from gan_common.training.layers import REPLACEMENTS, GroupedBatchNorm, KeyedDropout
+from gan_common.training.signature import generate
 from gan_common.training.spectral import hold_spectral_norms, iterate_spectral_norms, spectral_norms
 from gan_common.training.streams import repeatable
 
@@ -79,7 +80,7 @@ def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]])
             norm.reset_running_stats()
             vars(norm).update(training=True, measuring=True, momentum=None)  # no momentum: a plain average
         with repeatable(next(network.parameters()).device, "statistics", number):
-            network(*arguments)
+            generate(network, arguments)
     for norm in norms:
         vars(norm).update(training=False, measuring=False)
 

@@ -32,8 +32,9 @@ class Game:
     def __init__(self) -> None:
         self.networks: dict[str, nn.Module] = {}  # by player
         self.turn: Turn | None = None
-        self.has_played: set[str] = set()  # the players that have finished a turn in this launch
+        self.has_played: list[str] = []  # the players that have finished a turn in this launch, in that order
         self.share_parameters: set[str] = set()  # the players that have a parameter in common with another
+        self.named: set[tuple[str, str]] = set()  # the players and kinds of layer that a warning has named
         self._frozen: dict[str, list[nn.Parameter]] = {}  # for the turn in progress, by player
 
     def add(self, name: str, network: nn.Module) -> None:
@@ -57,7 +58,8 @@ class Game:
         _require_grad(frozen, False)
         try:
             yield self.turn
-            self.has_played.add(name)
+            if name not in self.has_played:
+                self.has_played.append(name)
         finally:
             _require_grad(frozen, True)
             self.networks[name].zero_grad()

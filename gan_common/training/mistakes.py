@@ -1,6 +1,7 @@
 """The ways in which a hand-written loop or network breaks the rules, and what to say about each."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -88,16 +89,22 @@ def watched(game: Game, turn: Turn, accelerator: Accelerator) -> Iterator[None]:
     state_before, generators_before = _layer_state(game), global_generators(accelerator.device)
     yield
     state = _layer_state(game)
-    if changed := [name for name, value in state_before.items() if _has_changed(value, state.get(name))]:
+    changed: dict[tuple[str, str], list[str]] = defaultdict(list)  # by player and kind of layer
+    for (path, kind), value in state_before.items():
+        if _has_changed(value, state.get((path, kind))):
+            changed[path.partition(".")[0], kind].append(path)
+    if examples := [
+        f"{paths[0]} ({kind})" for (player, kind), paths in changed.items() if (player, kind) not in game.named
+    ]:
+        game.named.update(changed)
         warn(
-            f"{some_of(changed, 6)} changed during {turn.name}'s turn, before its update. A layer that changes its own "
-            "state in forward() does so once for each micro-batch on each process, so the run depends on the layout.\n"
-            "Use torch's own layer through layout_safe(), or update the state after the turn, from batch.mean().",
-            once=True,
+            f"{some_of(examples, 6)} changed in a forward pass, as other layers of the same kind may. That happens "
+            "once for each micro-batch on each process, so the run depends on the layout.\n"
+            "Use torch's own layer through layout_safe(), or update the state after the turn, from batch.mean()."
         )
     if global_generators(accelerator.device) != generators_before:
         warn(
-            f"{turn.name}'s turn drew from a global random generator, so the run depends on the layout and won't "
+            "A turn drew from a global random generator, so the run depends on the layout and won't "
             "resume exactly.\nDraw in step.batch(), or inside a network with KeyedNoise or nn.Dropout. "
             "check_layout.py names the layer.",
             once=True,
@@ -115,8 +122,8 @@ def global_generators(device: torch.device) -> list[Any]:
     return [*(each.numpy().tobytes() for each in states), list(numpy_keys), numpy_position, random.getstate()]
 
 
-def _layer_state(game: Game) -> dict[str, Any]:
-    """A copy of every layer's parameters, buffers and numbers."""
+def _layer_state(game: Game) -> dict[tuple[str, str], Any]:
+    """A copy of every layer's parameters, buffers and numbers, by their path and the layer's class."""
     state = {}
     for player, network in game.networks.items():
         for path, layer in network.named_modules(prefix=player):
@@ -127,7 +134,7 @@ def _layer_state(game: Game) -> dict[str, Any]:
                 is_derived = f"{key}_v" in values  # weight_norm and spectral_norm recompute `weight` in every pass
                 if isinstance(value, Tensor | int | float) and key != "training" and not is_derived:
                     copy = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-                    state[f"{path}.{key} ({type(layer).__name__})"] = copy
+                    state[f"{path}.{key}", type(layer).__name__] = copy
     return state
 
 

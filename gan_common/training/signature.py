@@ -54,6 +54,34 @@ def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None
         return None
 
 
+def tensors_in(args: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The arguments that a caller must supply, in order: lists are opened, and None is left out."""
+    found = []
+    for each in args:
+        found += tensors_in(each["list"]) if "list" in each else [] if each == {"value": None} else [each]
+    return found
+
+
+def generate(network: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
+    """A generator's images. If it gives a tuple, they are the first element.
+
+    Args:
+        network: The generator, or a copy of it.
+        inputs: Its tensor arguments, in order. If in training it also took a None, or took tensors in a list, as in
+            `G(z, None)` or `G([z])`, it is called in the same way.
+    """
+    args, remaining = (of(network) or {}).get("args", []), iter(inputs)
+
+    def argument(described: dict[str, Any]) -> Any:
+        if "list" in described:
+            return [argument(each) for each in described["list"]]
+        return next(remaining) if "shape" in described else None
+
+    fits = [("shape" in each) for each in tensors_in(args)] == [True] * len(inputs)
+    output = network(*(map(argument, args) if fits else inputs))
+    return output[0] if isinstance(output, list | tuple) else output
+
+
 def example(signature: Signature, rows: int) -> tuple[list[Any], dict[str, Any]]:
     """Made-up arguments that fit, the same on every machine. Whole numbers are 0, which every embedding has."""
     rng = keyed_rng("example")

@@ -1,0 +1,150 @@
+"""Write docs/api.md from the docstrings of every name in an `__all__`. With --check, fail if the page is out of date.
+
+It also fails if a public function has an argument that its docstring does not explain.
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+PAGE = Path(__file__).with_name("api.md")
+MODULES = [
+    "run",
+    "training",
+    "data",
+    "evaluation",
+    "losses",
+    "augment",
+    "models",
+    "gan",
+    "presets",
+    "trained",
+    "checking",
+]
+INTRODUCTION = """# The Python interface
+
+`make docs` writes this page from the docstrings. What it lists keeps working in later releases, and anything else may
+change. [Writing your own script](own-script.md) shows how the parts fit together.
+"""
+_LONGEST_SIGNATURE = 110
+
+
+def page() -> str:
+    package: Any = griffe.load("gan_common", search_paths=[PAGE.parents[1]], docstring_parser="google")
+    modules = [package, *(package[name] for name in MODULES)]
+    parts = [INTRODUCTION, "| Module | Holds |\n|---|---|"]
+    for module in modules:
+        parts[-1] += f"\n| [`{module.path}`](#{module.path.replace('.', '')}) | {_prose(module).splitlines()[0]} |"
+    for module in modules:
+        parts.append(f"## {module.path}")
+        for name in module.exports:
+            member = module.members[name]
+            parts += _describe(member.final_target if member.is_alias else member)
+    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def _describe(member: Any) -> Iterator[str]:
+    yield f"### `{member.name}`"
+    if member.is_attribute:
+        yield _prose(member)
+    elif member.is_function:
+        yield from (_signature(member.name, member), _prose(member), _arguments(member, member))
+    else:
+        yield from _describe_class(member)
+
+
+def _describe_class(kind: Any) -> Iterator[str]:
+    if _explained(kind):  # a class whose arguments go unexplained is one that only the package makes, or a dataclass
+        yield from (
+            _signature(kind.name, kind.members["__init__"]),
+            _prose(kind),
+            _arguments(kind.members["__init__"], kind),
+        )
+    else:
+        yield _prose(kind)
+    if bases := [f"`{each.name}`" for each in kind.mro() if _has_a_section(each)]:
+        yield f"It also has everything that {', '.join(bases)} {'have' if len(bases) > 1 else 'has'}."
+    owners = [*reversed([each for each in kind.mro() if not _has_a_section(each)]), kind]
+    if bases:  # private bases of those are listed there
+        owners = [each for each in owners if each is kind or each.module is kind.module]
+    members = {name: each for owner in owners for name, each in owner.members.items() if _is_offered(each)}
+    if attributes := [each for each in members.values() if each.is_attribute]:
+        yield "Fields, with their defaults:" if "dataclass" in kind.labels else "Attributes:"
+        yield "\n".join(f"- `{each.name}`{_default(each)}: {_one_line(_prose(each))}" for each in attributes)
+    for method in (each for each in members.values() if each.is_function):
+        name = f"{kind.name}(...)" if method.name in ("__call__", "forward") else f"{kind.name}.{method.name}"
+        yield from (f"#### `{name}`", _signature(name, method), _prose(method), _arguments(method, method))
+
+
+def _has_a_section(kind: Any) -> bool:
+    return kind.name.endswith("Settings") and any(
+        kind.name in (each.exports or ()) for each in kind.package.modules.values()
+    )
+
+
+def _is_offered(member: Any) -> bool:
+    is_named_publicly = member.name == "__call__" or not member.name.startswith("_")
+    return is_named_publicly and bool(member.docstring) and not member.docstring.value.startswith("Internal:")
+
+
+def _default(attribute: Any) -> str:
+    """Of a dataclass's field, without the `option(...)` around it."""
+    if "dataclass" not in attribute.parent.labels or attribute.value is None:
+        return ""
+    value = attribute.value
+    if isinstance(value, griffe.ExprCall):
+        value = next((each for each in value.arguments if not isinstance(each, griffe.ExprKeyword)), None)
+    return "" if value is None else f" (`{value}`)"
+
+
+def _parameters(function: Any) -> list[Any]:
+    return [each for each in function.parameters if each.name not in ("self", "cls")]
+
+
+def _signature(name: str, function: Any) -> str:
+    written, has_star = [], False
+    for parameter in _parameters(function):
+        stars = {"variadic positional": "*", "variadic keyword": "**"}.get(parameter.kind.value, "")
+        if parameter.kind.value == "keyword-only" and not has_star:
+            written.append("*")
+        has_star |= bool(stars) or parameter.kind.value == "keyword-only"
+        written.append(stars + parameter.name + ("" if stars or parameter.default is None else f"={parameter.default}"))
+    returns = "" if str(function.returns) == "None" else f" -> {function.returns}"
+    if any(str(each.value) == "contextmanager" for each in function.decorators):
+        name, returns = f"with {name}", ":"
+    line = f"{name}({', '.join(written)}){returns}"
+    if len(line) > _LONGEST_SIGNATURE:
+        line = f"{name}(\n    {', '.join(written)}\n){returns}"
+    return f"```text\n{line}\n```"
+
+
+def _prose(member: Any) -> str:
+    if not member.docstring:
+        sys.exit(f"{member.path} is public, and needs a docstring.")
+    return "\n\n".join(each.value for each in member.docstring.parse(warnings=False) if each.kind.value == "text")
+
+
+def _explained(member: Any) -> dict[str, str]:
+    sections = member.docstring.parse(warnings=False) if member.docstring else []
+    return {each.name: each.description for part in sections if part.kind.value == "parameters" for each in part.value}
+
+
+def _arguments(function: Any, documented: Any) -> str:
+    explained, names = _explained(documented), [each.name for each in _parameters(function)]
+    if list(explained) != names:
+        sys.exit(f"The Args of {documented.path} must be {names}, and are {list(explained)}.")
+    return "\n".join(f"- `{name}`: {_one_line(text)}" for name, text in explained.items())
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+if __name__ == "__main__":
+    if "--check" not in sys.argv:
+        PAGE.write_text(page())
+    elif PAGE.read_text() != page():
+        sys.exit("docs/api.md is out of date. Run `make docs`.")

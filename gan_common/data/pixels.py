@@ -2,12 +2,14 @@
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 Size = tuple[int, int]  # height and width
 
 MAX_PIXELS = 150_000_000
 
 _GREY_MODES = ("1", "L", "LA", "La")
+_WHITE_IS_ZERO = 0
 
 
 def to_pixels(image: Image.Image, size: Size, channels: int | None) -> np.ndarray:
@@ -24,14 +26,21 @@ def to_pixels(image: Image.Image, size: Size, channels: int | None) -> np.ndarra
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits a pixel, all in one channel."""
+    return image.mode.startswith(("I", "F"))
+
+
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep images to white."""
-    if not image.mode.startswith(("I", "F")):
+    if not is_deep(image):
         return image
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values are outside 0 to {white}; save it with 8 or 16 bits")
     scaled = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        scaled = 255 - scaled  # Pillow does this only for TIFFs of up to 8 bits
     if "transparency" in image.info:
         scaled[values == image.info["transparency"]] = 255
     return Image.fromarray(scaled)

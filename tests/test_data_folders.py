@@ -48,6 +48,17 @@ def folder(names, root="data"):
         ("blood_test/a bullet_train/a", {0: "blood_test", 1: "bullet_train"}),
         ("cat/images/a dog/images/a", {0: "cat", 1: "dog"}),
         ("a/x/1 a/y/1 b/x/1", {0: "a/x", 1: "a/y", 2: "b/x"}),
+        *[
+            (f"{name}/cat/a {name}/dog/a {name.replace('train', 'test')}/cat/a", {0: "cat", 1: "dog"})
+            for name in ("train_dataset", "train_dir", "train_img", "train-jpg", "train_v2", "split=train")
+        ],
+        ("DIV2K_train_HR/a DIV2K_valid_HR/a", {0: None}),
+        ("PetsTrain/a PetsTest/a", {0: None}),
+        ("train_v2/a test/a", {0: None}),
+        ("train/a train_masks/a test/a test_masks/a", {0: None}),
+        ("trainA/a trainB/a testA/a testB/a", {0: "A", 1: "B"}),
+        ("bus/a test_tube/a train/a train_station/a", {0: "bus", 1: "test_tube", 2: "train", 3: "train_station"}),
+        ("00000/a 00001/a", {0: "00000", 1: "00001"}),
         ("test/a train/a train/b", {1: None, 2: None}),
         ("set/Train/bus/a set/Train/train/a set/val/bus/a", {0: "bus", 1: "train"}),
         ("cover train/cat/a train/dog/a test/cat/a", {1: "cat", 2: "dog"}),
@@ -76,6 +87,19 @@ def test_splits_are_said_and_can_be_chosen(capsys):
     shutil.rmtree("data/train")
     with pytest.raises(UserError, match="no one training split"):
         read("data")
+
+
+def test_a_split_in_parts_is_said_and_one_part_can_be_chosen(capsys):
+    folder("trainA/a trainB/a testA/a testB/a")
+    read("data")
+    assert "using trainA, trainB, not testA, testB; choose one folder with --split" in capsys.readouterr().out
+    assert (read("data", split="trainB"), read("data", split="test")) == ([(1, None)], [(2, "A"), (3, "B")])
+    assert load_images("data", 4, prefer_test=True).names == ["testA/a.png", "testB/a.png"]
+
+
+def test_classes_that_could_be_splits_are_pointed_out(capsys):
+    assert read(folder("train_pics/a test_photos/a")) == [(1, "test_photos"), (0, "train_pics")]
+    assert "test_photos, train_pics are read as classes; if they are splits" in capsys.readouterr().out
 
 
 def test_accents_spaces_brackets_and_links():
@@ -190,7 +214,7 @@ def test_label_columns_are_found_or_asked_for(capsys):
     ("name", "content", "message"),
     [
         ("metadata.csv", "photo,label\na.png,cat", "no rows under a file_name column"),
-        ("metadata.csv", "file_name,label\na,cat", "None of the files that metadata.csv names is there: a"),
+        ("metadata.csv", "file_name,label\nx/a,cat", "metadata.csv names no images: no one file fits x/a"),
         ("metadata.csv", "file_name,label\na.png,cat\na.png,dog", "both 'cat' and 'dog'"),
         ("metadata.csv", "file_name,label\na.png,cat", r"1 image\(s\) in data have no label: b.png"),
         ("metadata.jsonl", '{"file_name": "a.png"}\n{oops', "Line 2 of metadata.jsonl"),

@@ -1,5 +1,6 @@
 """Every ordinary kind of image gives the right pixels."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_modes(name, image, expected):
 
 def test_formats_with_extensions_in_any_case():
     image_files.readable_formats()
-    names = ["a.JPG", "b.jpeg", "c.Png", "d.webp", "e.BMP", "f.tif", "g.gif", "h.avif", "i.HEIC", "j.ppm"]
+    names = ["a.JPG", "b.jpeg", "c.Png", "d.webp", "e.BMP", "f.tif", "g.gif", "h.avif", "i.HEIC", "j.ppm", "k.pnm"]
     pixels = load({name: flat("RGB", ORANGE) for name in names})
     assert len(pixels) == len(names)
     assert np.abs(pixels.astype(int) - np.reshape(ORANGE, (3, 1, 1))).max() <= 4  # the lossy formats
@@ -107,11 +108,21 @@ def test_an_image_past_the_pixel_limit_is_named():
         load({"huge.png": Image.new("1", (12500, 12500))})
 
 
-def test_deep_images_that_use_little_of_their_range_are_pointed_out(capsys):
-    load({"12-bit.png": flat("I;16", 4095)})
-    assert "almost black" in capsys.readouterr().out
-    load({"bright.png": 200})
-    assert "almost black" not in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("image", "is_dark"),
+    [(flat("I;16", 2**12 - 1), True), (flat("I;16", 2**14 - 1), True), (flat("I;16", 40000), False), (64, False)],
+)
+def test_deep_images_that_use_little_of_their_range_are_pointed_out(image, is_dark, capsys):
+    load({"scan.png": image})
+    assert ("almost black" in capsys.readouterr().out) == is_dark
+
+
+@pytest.mark.parametrize(("mode", "value"), [("I;16", 60000), ("L", 233)])
+def test_a_tiff_whose_white_is_zero(mode, value):
+    file = write_images("data", {"scan.tif": flat(mode, value)}) / "scan.tif"
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, each) for each in (1, 0))
+    file.write_bytes(file.read_bytes().replace(black_is_zero, white_is_zero))
+    assert np.unique(load({})).tolist() == [22]
 
 
 @pytest.mark.parametrize("size", [(4, 10), (10, 4)])

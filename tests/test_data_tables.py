@@ -87,6 +87,47 @@ def test_a_split_column_a_null_image_and_a_missing_label():
     assert read("partly.parquet") == [(1, None), (2, "zebra")]
 
 
+def plain_table(**columns):
+    return pa.table({"image": [png(grey) for grey in range(4)], **columns})
+
+
+@pytest.mark.parametrize("column", ["split", "Split", "subset"])
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_a_split_column_of_any_name_in_the_file_or_in_folders(column, partitioned):
+    pq.write_to_dataset(plain_table(**{column: ["train"] * 3 + ["test"]}), "data", [column] if partitioned else None)
+    assert read("data") == [(0, None), (1, None), (2, None)]
+    assert read("data", split="test") == [(3, None)]
+
+
+def test_a_partition_is_a_column_of_text(capsys):
+    table = plain_table(label=["007", "a/b", "train", None], site=["x", "x", "y", "y"])
+    pq.write_to_dataset(table, "by_label", ["label"])
+    assert sorted(read("by_label")) == [(0, "007"), (1, "a/b"), (2, "train"), (3, None)]
+    pq.write_to_dataset(table.drop_columns("label"), "by_site", ["site"])
+    assert [label for _, label in read("by_site")] == [None] * 4
+    assert "choose one with --label-column: site" in capsys.readouterr().out
+    assert [label for _, label in read("by_site", label_column="site")] == ["x", "x", "y", "y"]
+
+
+def test_a_split_that_is_not_there_is_refused():
+    pq.write_table(plain_table(split=["train"] * 4), "set.parquet")
+    datasets.Dataset(plain_table(split=["train"] * 3 + ["val"])).save_to_disk("saved")
+    assert read("saved", split="val") == [(3, None)]
+    for source, splits in [("set.parquet", "train"), ("saved", "train, val")]:
+        with pytest.raises(UserError, match=f"no split called 'test'. Choose one with --split: {splits}\\."):
+            read(source, split="test")
+
+
+def test_labels_that_are_lists_are_not_replaced_by_a_guess():
+    pq.write_table(plain_table(label=[[1, 2], [0]] * 2, camera=["x", "y"] * 2), "set.parquet")
+    assert load_images("set.parquet", 4).classes is None
+    with pytest.raises(UserError, match="label holds lists"):
+        load_images("set.parquet", 4, min_classes=2)
+    with pytest.raises(UserError, match="label holds lists"):
+        read("set.parquet", label_column="label")
+    assert read("set.parquet", label_column="camera")[:2] == [(0, "x"), (1, "y")]
+
+
 def test_several_columns_are_chosen_by_flag():
     dataset(1, 2, mask="photo", other="kind").to_parquet("set.parquet")
     with pytest.raises(UserError, match="--image-column: photo, mask"):

@@ -5,6 +5,7 @@ from gan_common.data.image_set import ImageSet
 from gan_common.data.load import DataSettings, load_images
 from gan_common.data.own_dataset import dataset_stream
 from gan_common.data.serving import array_stream, image_stream
+from gan_common.data.sources.names import matching_name
 
 __all__ = [
     "DataSettings",
@@ -16,4 +17,5 @@ __all__ = [
     "image_stream",
     "load_domains",
     "load_images",
+    "matching_name",
 ]

@@ -2,24 +2,35 @@
 
 import json
 import math
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from gan_common.data.decoding import DARK, decode
+from gan_common.data.decoding import Decoded, decode
 from gan_common.data.embeddings import EmbeddingWriter
+from gan_common.data.eviction import MAPPED_FILES, entry_lock, limit_in_bytes, make_room, map_in_use
 from gan_common.data.pixels import Size
 from gan_common.data.sources.image_files import readable_formats
-from gan_common.data.sources.listing import Selection, Source, natural_key
+from gan_common.data.sources.listing import Listing, Selection, Source
+from gan_common.data.sources.names import (
+    decoded_name,
+    distinct_classes,
+    doubts_about_classes,
+    matching_name,
+    valid_text,
+)
 from gan_common.data.sources.trees import Stamp, stamp
-from gan_common.files import cache_folder, digest, write_json, writing
+from gan_common.files import cache_folder, digest
 from gan_common.messages import UserError, say
 
 # Raise this when the same files would give other pixels or labels. Entries of other versions are rebuilt.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _TOO_DARK = "every image is almost black. Files of 16 or 32 bits are read as 0 to 65,535: rescale any that use less"
 
 
@@ -35,6 +46,7 @@ class Entry:
     names: list[str]
     unreadable: list[str]
     notes: list[str]
+    label_notes: list[str]
     outside_files: list[tuple[str, Stamp]]
 
     def unlabelled(self) -> list[str]:
@@ -47,29 +59,43 @@ def cached_images(
     """The images and any embeddings, mapped from disk, and what else is known of them."""
     folder = cache_folder("images") / digest(str(source.path or name), asdict(selection), size, channels)
     identity = digest(_FORMAT_VERSION, readable_formats(), source.identity)
-    # Processes wait on a file lock, not in a collective, which would time out. A killed holder releases it.
-    lock = FileLock(folder.with_suffix(".lock"))
-    with writing(folder):
+    limit_in_bytes()  # a mistyped limit is refused before any work
+    with _holding(folder, name):
+        entry = _read_entry(folder, identity)
+        if entry is None:
+            entry = _build(folder, identity, name, source, selection, size, channels, max_unreadable)
+        with suppress(PermissionError):  # another user's entry, in a cache that is shared
+            os.utime(folder)  # eviction goes by the last use
+        shape = (entry.shape[0], entry.embedding_dim)
+        embeddings = map_in_use(folder / "embeddings", np.float32, shape) if entry.embedding_dim else None
+        return map_in_use(folder / "pixels", np.uint8, tuple(entry.shape)), embeddings, entry
+
+
+@contextmanager
+def _holding(folder: Path, name: str) -> Iterator[None]:
+    """Processes wait on a file lock, not in a collective, which would time out."""
+    lock = entry_lock(folder)
+    try:
         try:
             lock.acquire(timeout=5)
         except Timeout:
-            say(f"Waiting for another process to decode {name}.")
+            say(f"Waiting for another process to decode {valid_text(name)}.")
             lock.acquire()
         try:
-            entry = _read_entry(folder, identity)
-            if entry is None:
-                entry = _build(folder, identity, name, source, selection, size, channels, max_unreadable)
-            shape = (entry.shape[0], entry.embedding_dim)
-            embeddings = np.memmap(folder / "embeddings", np.float32, "r", shape=shape) if entry.embedding_dim else None
-            return np.memmap(folder / "pixels", np.uint8, "r", shape=tuple(entry.shape)), embeddings, entry
+            yield
         finally:
             lock.release()
+    except OSError as error:
+        raise UserError(
+            f"Can't write the decoded images to the cache {folder.parent}: {error.strerror or error}.\n"
+            "Free some space, or set GAN_COMMON_CACHE to a folder that you can write to."
+        ) from error
 
 
 def _read_entry(folder: Path, identity: str) -> Entry | None:
     try:
         entry = Entry(**json.loads((folder / "entry.json").read_bytes()))
-        sizes = [(folder / name).stat().st_size for name in ("pixels", "embeddings")]
+        sizes = [(folder / name).stat().st_size for name in MAPPED_FILES]
         is_whole = sizes == [math.prod(entry.shape), 4 * entry.shape[0] * entry.embedding_dim]
     except (OSError, ValueError, TypeError):
         return None
@@ -95,29 +121,38 @@ def _build(
         raise UserError(f"There are no images in {name}. It should hold files such as .jpg, .png or .webp.{found}")
     shutil.rmtree(folder, ignore_errors=True)  # a run that has the old pixels mapped keeps them
     folder.mkdir(exist_ok=True)
-    embeddings = EmbeddingWriter(folder / "embeddings")
     try:
+        embeddings = EmbeddingWriter(folder / "embeddings")
         with embeddings.file:
             on_kept = embeddings.add if selection.embedding_column else None
             decoded = decode(listing, folder / "pixels", size, channels, max_unreadable, on_kept)
+        classes, labels = _number_the_labels(listing, decoded, selection.encoding)
+        entry = Entry(
+            format_version=_FORMAT_VERSION,
+            identity=identity,
+            shape=[len(decoded.names), decoded.channels, *size],
+            fingerprint=decoded.fingerprint,
+            embedding_dim=embeddings.length,
+            classes=classes or None,
+            labels=labels,
+            names=decoded.names,
+            unreadable=decoded.unreadable,
+            notes=listing.notes + ([_TOO_DARK] if decoded.is_dark else []),
+            label_notes=listing.label_notes + ([] if listing.classes else doubts_about_classes(classes)),
+            outside_files=listing.outside_files,
+        )
+        (folder / "entry.json").write_text(json.dumps(vars(entry)))  # last, so an entry that has all of it is whole
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    present = {label for label in decoded.labels if label is not None}
-    classes = (listing.classes or sorted(present, key=natural_key)) if present else None
-    indices: dict[str | None, int] = {label: index for index, label in enumerate(classes or [])}
-    entry = Entry(
-        format_version=_FORMAT_VERSION,
-        identity=identity,
-        shape=[len(decoded.names), decoded.channels, *size],
-        fingerprint=decoded.fingerprint,
-        embedding_dim=embeddings.length,
-        classes=classes,
-        labels=[indices.get(label, -1) for label in decoded.labels],
-        names=decoded.names,
-        unreadable=decoded.unreadable,
-        notes=listing.notes + ([_TOO_DARK] if decoded.brightest < DARK else []),
-        outside_files=listing.outside_files,
-    )
-    write_json(folder / "entry.json", vars(entry))  # last, so an entry that has it is whole
+    make_room(folder, 0)  # its whole size is known only now
     return entry
+
+
+def _number_the_labels(listing: Listing, decoded: Decoded, encoding: str | None) -> tuple[list[str], list[int]]:
+    """The classes, and each image's index among them, or -1."""
+    present = {label: decoded_name(label, encoding) for label in dict.fromkeys(decoded.labels) if label is not None}
+    classes = (listing.classes or distinct_classes(present.values())) if present else []
+    indices = {matching_name(name): index for index, name in enumerate(classes)}
+    index_of = {label: indices[matching_name(name)] for label, name in present.items()}
+    return classes, [-1 if label is None else index_of[label] for label in decoded.labels]

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import shutil
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -12,28 +11,34 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from gan_common.data.pixels import MAX_PIXELS, Size, to_pixels
+from gan_common.data.eviction import make_room
+from gan_common.data.pixels import MAX_PIXELS, Size, is_deep, to_pixels
 from gan_common.data.sources.image_files import explain_failure, readable_formats
 from gan_common.data.sources.listing import Item, Listing
 from gan_common.messages import UserError, progress_bar, some_of
 
-DARK = 32
-
+_DARK = 32
+_DARK_IF_DEEP = 80  # 14 bits of 16 reach 64, and resizing overshoots
 _IMAGES_PER_TASK = 32
 _MOST_THREADS = 16
 
-Outcome = tuple[Item, np.ndarray | str]  # the pixels, or why there are none
+
+class Outcome(NamedTuple):
+    item: Item
+    pixels: np.ndarray | str  # or why there are none
+    is_deep: bool = False
 
 
 @dataclass
 class Decoded:
     channels: int
     fingerprint: str = ""
-    brightest: int = 0  # followed only until it reaches DARK
+    is_dark: bool = True  # every image is
     names: list[str] = field(default_factory=list)
     labels: list[str | None] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
@@ -49,26 +54,26 @@ def decode(
 ) -> Decoded:
     """Images are written as grey until one in colour turns up."""
     decoded, fingerprint = Decoded(channels or 1), hashlib.sha256()
-    _require_space(file.parent, listing.count * decoded.channels * math.prod(size))
+    make_room(file.parent, listing.count * decoded.channels * math.prod(size))
     with (
         warnings.catch_warnings(),
         file.open("wb") as output,
         closing(_in_parallel(listing.items, size, channels)) as work,
     ):
         warnings.filterwarnings("ignore", module="PIL")  # about large images and odd EXIF tags, without a file name
-        for item, pixels in progress_bar(iterable=work, desc="Decoding images", total=listing.count, leave=False):
+        for item, pixels, deep in progress_bar(iterable=work, desc="Decoding images", total=listing.count, leave=False):
             if isinstance(pixels, str):
                 decoded.unreadable.append(f"{item.name} ({pixels})")
                 require_readable(decoded.unreadable, listing.count, max_unreadable)
                 continue
             if len(pixels) > decoded.channels:
                 output.flush()
-                _require_space(file.parent, (3 * listing.count - len(decoded.names)) * math.prod(size))
+                make_room(file.parent, (3 * listing.count - len(decoded.names)) * math.prod(size))
                 _widen_to_colour(file, len(decoded.names), size)
                 output.seek(0, os.SEEK_END)
                 decoded.channels = 3
-            if decoded.brightest < DARK:
-                decoded.brightest = max(decoded.brightest, int(pixels.max()))
+            if decoded.is_dark:
+                decoded.is_dark = pixels.max() < (_DARK_IF_DEEP if deep else _DARK)
             content = np.broadcast_to(pixels, (decoded.channels, *size)).tobytes()
             output.write(content)
             fingerprint.update(content)
@@ -111,13 +116,13 @@ def _decode_each(items: list[Item], size: Size, channels: int | None) -> list[Ou
     for item in items:
         try:
             with item.open() as image:
-                outcomes.append((item, to_pixels(image, size, channels)))
+                outcomes.append(Outcome(item, to_pixels(image, size, channels), is_deep(image)))
         except Image.DecompressionBombError:
             raise UserError(f"{item.name} is past the limit of {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
         except MemoryError:
             raise
         except Exception as error:  # damaged files make decoders raise almost anything
-            outcomes.append((item, explain_failure(item.name, error)))
+            outcomes.append(Outcome(item, explain_failure(item.name, error)))
     return outcomes
 
 
@@ -129,12 +134,3 @@ def _widen_to_colour(file: Path, count: int, size: Size) -> None:
             plane = planes.read(math.prod(size))
             planes.seek(3 * index * math.prod(size))
             planes.write(3 * plane)
-
-
-def _require_space(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"The decoded images need {needed / 1e6:,.0f} MB, and {folder.parent} has {free / 1e6:,.0f} MB free.\n"
-            "Free some space, set GAN_COMMON_CACHE to a folder on a larger disk, or lower --image-size."
-        )

@@ -10,7 +10,8 @@ import numpy as np
 
 from gan_common.data.image_set import ImageSet
 from gan_common.data.load import DataSettings, load_images
-from gan_common.data.sources.listing import natural_key
+from gan_common.data.sources.listing import NO_LABEL_FILE
+from gan_common.data.sources.names import distinct_classes, matching_name
 from gan_common.limits import Limits
 from gan_common.messages import UserError, say, some_of
 from gan_common.settings.fields import location
@@ -119,12 +120,14 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         each if each.channels == settings.channels else load_images(name, size, settings)
         for each, name, size in zip(sets, names, sizes, strict=True)
     ]
-    classes = sorted({name for each in sets for name in _present_classes(each)}, key=natural_key)
+    classes = distinct_classes(name for each in sets for name in _present_classes(each))
     if len(classes) < 2:
         raise UserError(f"The sources have only the class {classes[0]}, and a classifier needs two. Add another.")
     splits = [_split(_matched(each, classes, ""), settings.source_holdout) for each in sets]
 
     target = test = None
+    if settings.label_file != NO_LABEL_FILE:  # a source's ids could fit the target's images by chance
+        settings = replace(settings, label_file=None)
     unlabelled = replace(settings, label_column=None) if settings.ignore_target_labels or test_name else settings
     if target_name:
         data = _load(target_name, image_size, unlabelled)
@@ -179,17 +182,18 @@ def _present_classes(data: ImageSet) -> list[str]:
 
 def _matched(data: ImageSet, classes: list[str], origin: str) -> Part:
     """The images that have a label, numbered as in `classes`."""
-    indices = {name: index for index, name in enumerate(classes)}
+    indices = {matching_name(name): index for index, name in enumerate(classes)}
     if data.labels is None:  # a single folder is no class, unless the sources know its name
-        folders = set(classes).intersection(*(name.split("/")[:-1] for name in data.names))
+        folders = set(indices).intersection(*(matching_name(name).split("/")[:-1] for name in data.names))
         if len(folders) == 1:
             data = replace(data, labels=np.zeros(len(data), np.int64), classes=list(folders))
-    if unknown := [name for name in _present_classes(data) if name not in indices]:
+    if unknown := [name for name in _present_classes(data) if matching_name(name) not in indices]:
         raise UserError(
             f"No source has the class(es) {some_of(unknown, 10)} of {origin}.\n"
             f"Classes are matched by name, so rename or remove them. The sources have: {some_of(classes, 20)}."
         )
-    renumbered = np.array([*(indices.get(name, -1) for name in data.classes or []), -1])  # so that -1 stays -1
+    numbers = [indices.get(matching_name(name), -1) for name in data.classes or []]
+    renumbered = np.array([*numbers, -1])  # so that -1 stays -1
     labels = np.full(len(data), -1) if data.labels is None else renumbered[data.labels]
     return Part(data, np.flatnonzero(labels >= 0), labels)
 

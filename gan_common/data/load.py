@@ -13,8 +13,10 @@ from gan_common.data.decoding import require_readable
 from gan_common.data.image_set import ImageSet
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import Selection
+from gan_common.data.sources.names import valid_text
 from gan_common.limits import Limits
 from gan_common.messages import UserError, say, some_of
+from gan_common.settings.fields import location
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,10 @@ class DataSettings:
     """The column with the images, where a table has several."""
     label_column: str | None = None
     """The column with the labels, where a table has several."""
+    label_file: str | None = location(None)
+    """A table or list of the images to read and their labels, in the source or not; none ignores all tables."""
+    encoding: str | None = location(None)
+    """The encoding of tables, lists and file names that are not UTF-8, such as cp1251 or shift_jis."""
     max_unreadable: Annotated[float, Limits(0, 1)] = 0.1
     """The share of images that may be unreadable and skipped before the run stops."""
 
@@ -47,7 +53,7 @@ def load_images(
     """Decode a source's images on first use, cache them, and print a summary of what was found.
 
     Args:
-        source: A folder, zip, parquet file, `save_to_disk` folder, Hub dataset id or bundled sample.
+        source: A folder, archive, image list, parquet or NumPy file, `save_to_disk` folder, Hub id or bundled sample.
         size: The side of a square, or (height, width). Each image is cropped about its centre, and resized.
         settings: Which split, columns and channels to read. By default, the source decides.
         min_classes: Above 0, every image must have a label, and there must be this many classes among them.
@@ -62,6 +68,7 @@ def load_images(
             f"{settings.channels}."
         )
     size = (int(shape[0]), int(shape[1]))
+    _require_known(settings.encoding)
     selection = Selection(
         settings.split,
         settings.data_config,
@@ -69,6 +76,8 @@ def load_images(
         settings.label_column,
         embedding_column,
         prefer_test,
+        settings.label_file,
+        settings.encoding,
     )
     found = find_source(name, selection)
     images, embeddings, entry = cached_images(name, found, selection, size, settings.channels, settings.max_unreadable)
@@ -105,6 +114,13 @@ def stored_size(source: str) -> int:
     return next(iter(sizes))
 
 
+def _require_known(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise UserError(f"There is no --encoding {encoding!r}. Use Python's name for it, such as cp1251.") from error
+
+
 def _summary(name: str, entry: Entry, labels: np.ndarray) -> str:
     count, channels, height, width = entry.shape
     lines = [f"{name}: {count:,} {'grey' if channels == 1 else 'colour'} image(s) at {width} x {height}"]
@@ -120,14 +136,15 @@ def _summary(name: str, entry: Entry, labels: np.ndarray) -> str:
         lines.append(f"embeddings of {entry.embedding_dim} numbers")
     if entry.unreadable:
         lines.append(f"left out {len(entry.unreadable):,} unreadable: {some_of(entry.unreadable, 50)}")
-    return "\n  ".join(lines + entry.notes)
+    return valid_text("\n  ".join(lines + entry.label_notes + entry.notes))
 
 
 def _require_labels(name: str, entry: Entry, labels: np.ndarray, min_classes: int) -> None:
     if not entry.classes:
+        reasons = valid_text("".join(f"  {note}\n" for note in entry.label_notes))
         raise UserError(
-            f"{name} has no labels, and this script needs them.\n"
-            "A single folder is no class. Use two or more class folders, a metadata.csv, or --label-column."
+            f"{name} has no labels, and this script needs them.\n{reasons}"
+            "Use two or more class folders (a single folder is no class), --label-file or --label-column."
         )
     if entry.unlabelled():
         raise UserError(

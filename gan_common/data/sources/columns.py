@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gan_common.data.sources.listing import Selection
 from gan_common.messages import UserError
 
 _LABEL_NAMES = ("label", "labels", "class", "class_name", "category", "target")
@@ -25,12 +26,23 @@ def named_column(columns: Sequence[str], wanted: str, flag: str) -> str:
 
 
 def choose_label_column(
-    columns: Sequence[str], typed: Sequence[str], values: Callable[[str], list[Any]], wanted: str | None
+    columns: Sequence[str],
+    typed: Sequence[str],
+    values: Callable[[str], list[Any]],
+    selection: Selection,
+    nested: Sequence[str] = (),
 ) -> tuple[str | None, list[str]]:
-    """The column and a note on the choice. Declared class labels come first, then usual names, then repeated values."""
-    if wanted is not None:
-        return named_column(columns, wanted, "--label-column"), []
+    """The column and a note on the choice. Declared class labels come first, then usual names, then repeated values.
+
+    `nested` are further columns, which hold more than one value in a cell.
+    """
+    if selection.label_column is not None:
+        if plain_name(selection.label_column) in map(plain_name, nested):
+            raise UserError(f"Can't use --label-column: {_holds_lists(selection.label_column)}.")
+        return named_column(columns, selection.label_column, "--label-column"), []
     by_name = [each for name in _LABEL_NAMES for each in typed or columns if plain_name(each) == name]
+    if not typed and not by_name and (unusable := list(filter(is_label_name, nested))):
+        return None, [_holds_lists(unusable[0])]  # those are the labels, so any other column would be a wrong guess
     candidates = list(typed) or by_name or [column for column in columns if _repeats(values(column))]
     if len(candidates) == 1:
         return candidates[0], [] if by_name else [f"labels come from the column {candidates[0]}"]
@@ -41,6 +53,10 @@ def choose_label_column(
     return None, [
         f"no column looks like a label; name one with --label-column: {', '.join(columns)}"
     ] if columns else []
+
+
+def _holds_lists(column: str) -> str:
+    return f"the column {column} holds lists or records, and a label must be one name or number; add such a column"
 
 
 def class_name(value: Any) -> str | None:

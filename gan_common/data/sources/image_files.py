@@ -7,14 +7,14 @@ from typing import IO
 from PIL import Image
 
 _HEIF_SUFFIXES = (".heic", ".heif")
-_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
-    *(".pbm", ".pgm", ".ppm", *_HEIF_SUFFIXES),
+    *(".pbm", ".pgm", ".ppm", ".pnm", *_HEIF_SUFFIXES),
 )
 
 
 def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 @cache

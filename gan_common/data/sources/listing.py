@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
+NO_LABEL_FILE = "none"  # as --label-file, it turns tables off
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -18,6 +20,12 @@ class Selection:
     label_column: str | None = None
     embedding_column: str | None = None
     prefer_test: bool = False
+    label_file: str | None = None
+    encoding: str | None = None
+
+    @property
+    def names_a_column(self) -> bool:
+        return bool(self.image_column or self.label_column or self.embedding_column)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +42,7 @@ class Listing:
     items: Iterable[Item]
     classes: list[str] | None = None  # where the source declares them, in its order
     notes: list[str] = field(default_factory=list)  # choices made and files left out, for the summary
+    label_notes: list[str] = field(default_factory=list)  # where the labels come from, or why there are none
     # Files that a table points to, with their stamps, known once the items have been read.
     outside_files: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
 

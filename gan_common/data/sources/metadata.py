@@ -1,124 +1,177 @@
-"""Reading `metadata.csv` and `metadata.jsonl` as people and spreadsheets save them."""
+"""Finding the tables that describe a tree's images, and pairing their rows with those images."""
 
-import codecs
-import csv
-import io
-import json
 import posixpath
-import unicodedata
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from gan_common.data.sources.columns import plain_name
 from gan_common.data.sources.image_files import is_image_name
+from gan_common.data.sources.image_index import ImageIndex, split_role
+from gan_common.data.sources.listing import NO_LABEL_FILE, Selection
+from gan_common.data.sources.splits import find_split_column
+from gan_common.data.sources.text_tables import (
+    LIST_SUFFIXES,
+    TABLE_SUFFIXES,
+    Row,
+    decode_text,
+    stylegan_rows,
+    table_rows,
+)
 from gan_common.data.sources.trees import Tree
 from gan_common.messages import UserError, some_of
 
-Row = dict[str, Any]
-
-_LINES_TO_SEARCH = 100
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "file_path", "filepath", "path")
+_ID_COLUMNS = re.compile(r"(image|img|file)_?(id|name|path|file|filename)?s?|id|id_code|fname")
+_MOST_TABLES_TO_TRY = 20  # more than this are notes on single images or classes
+_LARGEST_TABLE_TO_TRY = 50 * 10**6
 
 
-def is_metadata(name: str) -> bool:
+@dataclass
+class Metadata:
+    tables: list[str] = field(default_factory=list)
+    rows: list[tuple[str, Row]] = field(default_factory=list)  # each with its image; a split column is called `split`
+    notes: list[str] = field(default_factory=list)
+
+
+def declared_metadata(tree: Tree, index: ImageIndex, selection: Selection) -> Metadata:
+    """From the table that --label-file names, or else from every `metadata.csv` and `metadata.jsonl`."""
+    if selection.label_file == NO_LABEL_FILE:
+        return Metadata()
+    tables = (
+        [_locate(tree, selection.label_file)] if selection.label_file else sorted(filter(_is_metadata, tree.stamps))
+    )
+    each_table = [_read_table(tree, table, index, selection) for table in tables]
+    metadata = Metadata(
+        tables,
+        [row for each in each_table for row in each.rows],
+        [note for each in each_table for note in each.notes],
+    )
+    if tables and not metadata.rows and (selection.label_file or selection.names_a_column):
+        raise UserError("\n".join(metadata.notes))
+    return metadata
+
+
+def found_metadata(
+    tree: Tree, index: ImageIndex, selection: Selection, images: Collection[str], has_class_folders: bool
+) -> Metadata:
+    """From a table of any name, if it alone names these images, names most of them, and no folders label them."""
+    naming, notes = [], []
+    for table in _tables_to_try(tree):
+        try:
+            metadata = _read_table(tree, table, index, selection)
+        except UserError as error:  # nobody asked for this table, so it must not stop the run
+            notes.append(f"{table} is not used. {error}")
+            continue
+        if count := len({image for image, _ in metadata.rows if image in images}):
+            naming.append((metadata, count))
+    if len(naming) == 1 and (selection.names_a_column or not has_class_folders):
+        metadata, count = naming[0]
+        # A list has no header to say what its numbers mean.
+        if count > len(images) / 2 and not metadata.tables[0].lower().endswith(LIST_SUFFIXES):
+            metadata.notes.insert(0, f"using the table {metadata.tables[0]}; --label-file {NO_LABEL_FILE} ignores it")
+            return metadata
+    if naming:
+        names = some_of([metadata.tables[0] for metadata, _ in naming], 10)
+        notes.append(f"not using {names}; to take the images and labels that one lists, name it with --label-file")
+    return Metadata(notes=notes)
+
+
+def is_stylegan_dataset(tree: Tree) -> bool:
+    descriptions = [name for name in _tables_to_try(tree) if name.endswith(".json")]
+    return any(stylegan_rows(_read_bytes(tree, name)) is not None for name in descriptions)
+
+
+def _is_metadata(name: str) -> bool:
     return posixpath.basename(name).lower() in ("metadata.csv", "metadata.jsonl")
 
 
-def read_metadata(
-    tree: Tree, tables: Sequence[str], images: Sequence[str], file_column: str | None
-) -> tuple[list[tuple[str, Row]], list[str]]:
-    """Each row's image with its other columns, and a note on the rows whose image is not there."""
-    headers = (plain_name(file_column),) if file_column else _FILE_COLUMNS
-    exact, loose = set(images), {_loosely(name): name for name in images}
-    found, missing = [], []
-    for table in tables:
-        try:
-            text = _decode(tree.read_bytes(table))
-            rows = _json_rows(table, text) if table.lower().endswith(".jsonl") else _csv_rows(table, text, headers)
-        except (OSError, UnicodeError, csv.Error) as error:
-            raise UserError(f"Can't read {table}: {error}. Save it again as UTF-8 text.") from error
-        column = next((header for header in headers if rows and header in rows[0]), None)
-        if column is None:
-            raise UserError(
-                f"{table} has no rows under a {headers[0]} column. Add that header, or name yours with --image-column."
-            )
-        for row in rows:
-            written = str(row.pop(column, None) or "").strip().replace("\\", "/")
-            name = posixpath.normpath(posixpath.join(posixpath.dirname(table), written))
-            name = name.removeprefix(tree.absolute_prefix)
-            if image := name if name in exact else loose.get(_loosely(name)):
-                found.append((image, row))
-            else:
-                missing.append(written or "(no name)")
-    if not found:
-        raise UserError(
-            f"None of the files that {tables[0]} names is there: {some_of(missing)}.\n"
-            "Write each path, with its extension, relative to the table's folder."
+def _tables_to_try(tree: Tree) -> list[str]:
+    tables = []
+    for suffixes in (("/dataset.json",), TABLE_SUFFIXES, LIST_SUFFIXES):
+        of_kind = [name for name in tree.stamps if f"/{name.lower()}".endswith(suffixes)]
+        top = min((name.count("/") for name in of_kind), default=0)
+        if len(of_kind) > _MOST_TABLES_TO_TRY:
+            of_kind = [name for name in of_kind if name.count("/") == top]
+        tables += of_kind if len(of_kind) <= _MOST_TABLES_TO_TRY else []
+    return sorted(
+        name
+        for name in tables
+        if "submission" not in posixpath.basename(name).lower()  # Kaggle's sample has made-up labels
+        and not _is_metadata(name)
+        and (name.endswith(".json") or tree.size(name) <= _LARGEST_TABLE_TO_TRY)
+    )
+
+
+def _locate(tree: Tree, label_file: str) -> str:
+    """Its name in the tree, or else its absolute path."""
+    if (name := posixpath.normpath(label_file)) in tree.stamps:
+        return name
+    path = Path(label_file).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no file {label_file!r} in the data or in the current folder. Check --label-file.")
+    return (path.parent.resolve() / path.name).as_posix().removeprefix(tree.absolute_prefix)
+
+
+def _read_bytes(tree: Tree, table: str) -> bytes:
+    try:
+        return tree.read_bytes(table) if table in tree.stamps else Path(tree.absolute_prefix, table).read_bytes()
+    except OSError as error:
+        raise UserError(f"Can't read {table}: {error.strerror or error}. Repair or remove it.") from error
+
+
+def _read_table(tree: Tree, table: str, index: ImageIndex, selection: Selection) -> Metadata:
+    def is_header(column: str) -> bool:
+        if selection.image_column:
+            return column == plain_name(selection.image_column)
+        return column in _FILE_COLUMNS or bool(_ID_COLUMNS.fullmatch(column))
+
+    text, notes = decode_text(table, _read_bytes(tree, table), selection.encoding)
+    rows = table_rows(table, text, is_header, lambda cell: is_image_name(cell) or bool(index.ending_in(cell)))
+    _name_the_split_column(rows, selection)
+    headers = [column for column in dict.fromkeys((*_FILE_COLUMNS, *rows[0])) if column in rows[0]] if rows else []
+    images_by_column = {column: _images_of(rows, column, table, index) for column in filter(is_header, headers)}
+    if not images_by_column:
+        header = plain_name(selection.image_column or _FILE_COLUMNS[0])
+        problem = f"it has no rows under a {header} column. Add that header, or name yours with --image-column."
+        return Metadata([table], [], [*notes, f"{table} names no images: {problem}"])
+
+    usual = [column for column, images in images_by_column.items() if column in _FILE_COLUMNS and any(images)]
+    column = usual[0] if usual else max(images_by_column, key=lambda each: len(set(images_by_column[each]) - {None}))
+    paired = list(zip(images_by_column[column], rows, strict=True))
+    missing = [_written(row, column) or "(no name)" for image, row in paired if not image]
+    for row in rows:
+        row.pop(column, None)
+    if len(missing) == len(rows):
+        notes.append(
+            f"{table} names no images: no one file fits {some_of(missing)}. "
+            "Write each path relative to the table's folder."
         )
-    return found, [
-        f"left out {len(missing):,} metadata row(s) with no such image: {some_of(missing)}"
-    ] if missing else []
+    elif missing:
+        notes.append(f"left out {len(missing):,} row(s) of {table} with no such image: {some_of(missing)}")
+    return Metadata([table], [(image, row) for image, row in paired if image], notes)
 
 
-def _loosely(name: str) -> str:
-    """Windows ignores case, and macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name).casefold()
+def _name_the_split_column(rows: list[Row], selection: Selection) -> None:
+    columns = list(rows[0]) if rows else []
+    column = find_split_column(columns, lambda column: (row.get(column) for row in rows), selection)
+    for row in rows:
+        if column in row:
+            row["split"] = row.pop(column)
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")  # what Excel means by Latin-1
-    return unicodedata.normalize("NFC", text)
+def _images_of(rows: Sequence[Row], column: str, table: str, index: ImageIndex) -> list[str | None]:
+    """A column holds paths if any of its cells is one, and otherwise ids."""
+    folder = posixpath.dirname(table)
+    images = [index.at_path(_written(row, column), folder) for row in rows]
+    if any(images):
+        return images
+    is_inside = not Path(table).is_absolute()
+    below = f"{folder}/" if folder and is_inside and _is_metadata(table) else ""
+    role = split_role(posixpath.splitext(table if is_inside else posixpath.basename(table))[0]) or "train"
+    return [index.with_id(_written(row, column), below, split_role(str(row.get("split"))) or role) for row in rows]
 
 
-def _csv_rows(table: str, text: str, headers: Sequence[str]) -> list[Row]:
-    lines = io.StringIO(text, newline=None).readlines()
-    found = _find_header(lines[:_LINES_TO_SEARCH], headers)
-    if found is None:
-        return []
-    start, delimiter = found
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    header, rows = [plain_name(cell) for cell in next(reader)], []
-    for cells in reader:
-        unquoted = any(map(str.strip, cells[len(header) :]))
-        if unquoted or any(_swallowed_rows(cell, delimiter) for cell in cells):
-            problem = "has more cells than the header" if unquoted else "ends a cell whose quote was never closed"
-            raise UserError(
-                f"Line {start + reader.line_num} of {table} {problem}. Put such text between double quotes."
-            )
-        if any(map(str.strip, cells)) and list(map(plain_name, cells)) != header:
-            rows.append({name: cell.strip() for name, cell in zip(header, cells, strict=False) if name})
-    return rows
-
-
-def _find_header(lines: list[str], headers: Sequence[str]) -> tuple[int, str] | None:
-    """The line and delimiter that put most image names under a file column. A title may look like a header too."""
-    candidates = []
-    for delimiter in ",;\t|":
-        table = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
-        for number, cells in enumerate(table):
-            for column in (column for column, cell in enumerate(cells) if plain_name(cell) in headers):
-                names = sum(is_image_name(row[column].strip()) for row in table[number + 1 :] if len(row) > column)
-                candidates.append((names, number, len(cells), delimiter))
-    return (max(candidates)[1], max(candidates)[3]) if candidates else None
-
-
-def _swallowed_rows(cell: str, delimiter: str) -> bool:
-    later_lines = cell.split("\n")[1:]
-    return any(is_image_name(part.strip()) for line in later_lines for part in line.split(delimiter))
-
-
-def _json_rows(table: str, text: str) -> list[Row]:
-    rows = []
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            try:
-                rows.append({plain_name(key): value for key, value in json.loads(line).items()})
-            except (ValueError, AttributeError) as error:
-                raise UserError(f"Line {number} of {table} is not a JSON object. Write one object per line.") from error
-    return rows
+def _written(row: Row, column: str) -> str:
+    return "" if row.get(column) is None else str(row[column]).strip().replace("\\", "/")

@@ -1,56 +1,142 @@
-"""Telling training data from held-out data by the names of folders, files, splits, or a table's `split` column."""
+"""Telling training data from held-out data by the names of folders, files, splits, or a table's split column."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from gan_common.data.sources.columns import is_label_name, plain_name
 from gan_common.data.sources.listing import Selection
-from gan_common.messages import UserError
+from gan_common.messages import UserError, some_of
 
+_CAMEL_CASE = r"(?-i:(?<=[a-z])(?=[A-Z]))"
 _SPLIT = re.compile(
-    r"(?P<prefix>.+[ _-])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|val(id(ation)?)?|dev|eval|unlabell?ed)"
-    r"([ _-]?(set|data|images|\d+))?",
+    rf"(?P<prefix>.+([ _=-]|(?P<joined>{_CAMEL_CASE})))?"
+    r"(?P<word>(?P<train>train(ing)?)|(?P<test>test(ing)?)|val(id(ation)?)?|dev|eval|unlabell?ed)"
+    rf"([ _-]?(set|data|images|\d+)|(?P<suffix>dataset|([ _-]|{_CAMEL_CASE}).+))?",
     re.IGNORECASE,
 )
+_NO_FRAME = ("", "")
 
 
-def is_split_name(name: str) -> bool:
-    return bool(_SPLIT.fullmatch(name))
+@dataclass(frozen=True)
+class SplitName:
+    """A name that has a split's word in it, such as `DIV2K_train_HR`."""
+
+    name: str
+    word: str
+    role: str  # train, test or other
+    frame: tuple[str, str]  # what stands before and after the word, less fillers such as `_set`
+    rest: str  # the name without the word
+    is_usual: bool  # `train` and `seg_train` are, and are preferred to `train_masks`
+
+
+def split_name(name: str) -> SplitName | None:
+    match = _SPLIT.fullmatch(name)
+    if match is None:
+        return None
+    sides = (name[: match.start("word")].strip(" _-"), name[match.end("word") :].strip(" _-"))
+    return SplitName(
+        name=name,
+        word=match["word"].casefold(),
+        role="train" if match["train"] else "test" if match["test"] else "other",
+        frame=((match["prefix"] or "").casefold(), (match["suffix"] or "").casefold()),
+        rest="_".join(filter(None, sides)),
+        is_usual=match["suffix"] is None and match["joined"] is None,
+    )
 
 
 def are_splits(names: Collection[str], selection: Selection) -> bool:
-    """`train` beside `bus` is a class. `train` beside `test` is a split, as is `seg_train` beside `seg_test`."""
+    """Splits have names that differ only in the split's word. `train` beside `bus` or `test_tube` is a class."""
     if selection.split and selection.split.casefold() in map(str.casefold, names):
         return True
-    matches = [match for match in map(_SPLIT.fullmatch, names) if match]
-    training, held_out = ({each["prefix"] for each in matches if bool(each["train"]) == side} for side in (True, False))
-    return bool(training & held_out) or (1 < len(matches) == len(names) and held_out == {None})
+    known = list(filter(None, map(split_name, names)))
+    training = {each.frame for each in known if each.role == "train"}
+    held_out = {each.frame for each in known if each.role != "train"}
+    if training & held_out:
+        return True
+    if _NO_FRAME in held_out and any(not prefix for prefix, _ in training):  # `train_v2` beside `test`
+        return True
+    return 1 < len(known) == len(names) and held_out == {_NO_FRAME}
+
+
+def doubts_about_splits(classes: Collection[str]) -> list[str]:
+    """A note where class folders were not taken for splits, but could be."""
+    known = list(filter(None, map(split_name, sorted(classes))))
+    if len(known) < 2 or all(each.role == "train" for each in known):
+        return []
+    return [f"{some_of([each.name for each in known])} are read as classes; if they are splits, choose with --split"]
 
 
 def choose_split(names: Collection[str], selection: Selection) -> tuple[str, list[str]]:
     """The split to read, and a note on the choice."""
-    known = [match for match in map(_SPLIT.fullmatch, names) if match]
-    if selection.split:
-        fitting = [name for name in names if name.casefold() == selection.split.casefold()]
-    elif len(names) == 1:
-        fitting = list(names)
-    elif selection.prefer_test:
-        fitting = [each[0] for each in known if each["test"]] or [each[0] for each in known if not each["train"]]
-    else:
-        fitting = [each[0] for each in known if each["train"]]
+    fitting = _fitting(names, selection)
     if len(fitting) != 1:
-        kind = "test" if selection.prefer_test else "training"
-        problem = f"no split called {selection.split!r}" if selection.split else f"no one {kind} split"
-        raise UserError(
-            f"The data has {problem}. Choose one with --split"
-            f"{' (for --target-test, --target-test-split)' * selection.prefer_test}: {', '.join(sorted(names))}."
-        )
+        raise no_such_split(names, selection)
     others = sorted(set(names) - set(fitting))
     return fitting[0], [f"using the split {fitting[0]}, not {', '.join(others)}"] if others else []
 
 
+def choose_split_folders(names: Collection[str], selection: Selection) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+    """The folders to read, each with what its name still says: `trainA` and `trainB` are parts A and B of one split."""
+    parts = list(filter(None, map(split_name, sorted(_fitting(names, selection)))))
+    if len(parts) < 2 or any(each.is_usual for each in parts):
+        chosen, notes = choose_split(names, selection)
+        return {chosen: ()}, notes
+    taken: dict[str, tuple[str, ...]] = {each.name: (each.rest,) for each in parts}
+    others = sorted(set(names) - set(taken))
+    return taken, [f"using {some_of(list(taken), 10)}, not {some_of(others, 10)}; choose one folder with --split"]
+
+
+def no_such_split(names: Collection[str], selection: Selection) -> UserError:
+    kind = "test" if selection.prefer_test else "training"
+    problem = f"no split called {selection.split!r}" if selection.split else f"no one {kind} split"
+    if not names:
+        return UserError(f"The data has {problem}. Leave out --split to use all of it.")
+    return UserError(
+        f"The data has {problem}. Choose one with --split"
+        f"{' (for --target-test, --target-test-split)' * selection.prefer_test}: {some_of(sorted(names), 30)}."
+    )
+
+
+def _fitting(names: Collection[str], selection: Selection) -> list[str]:
+    wanted = (selection.split or "").casefold()
+    if exact := [name for name in names if wanted and name.casefold() == wanted]:
+        return exact
+    if len(names) == 1 and not wanted:
+        return list(names)
+    known = list(filter(None, map(split_name, names)))
+    for candidates in ([each for each in known if each.is_usual], known):
+        for role in ("test", "other") if selection.prefer_test else ("train",):
+            if fitting := [each.name for each in candidates if (each.word == wanted if wanted else each.role == role)]:
+                return fitting
+    return []
+
+
+def find_split_column(
+    columns: Sequence[str], values: Callable[[str], Iterable[Any]], selection: Selection
+) -> str | None:
+    """The column called `split`, in any case, or else one that holds only the names of splits."""
+    free = [column for column in columns if plain_name(column) != plain_name(selection.label_column or "")]
+    if named := [column for column in free if plain_name(column) == "split"]:
+        return max(named)  # lower case wins
+    for column in free:
+        if is_label_name(column) or not all(_could_name_a_split(cell) for cell in values(column)):
+            continue
+        if are_splits(set(filter(None, values(column))), Selection()):
+            return column
+    return None
+
+
+def _could_name_a_split(cell: Any) -> bool:
+    if not isinstance(cell, str):
+        return cell is None
+    known = split_name(cell)
+    return not cell or (known is not None and known.frame == _NO_FRAME)
+
+
 def choose_split_in_column(cells: Iterable[Any], selection: Selection) -> tuple[str | None, list[str]]:
-    """The value of a `split` column to keep, or None to keep every row."""
+    """The value of a split column to keep, or None to keep every row."""
     names = set(map(str, cells))
     if are_splits(names, selection):
         return choose_split(names, selection)

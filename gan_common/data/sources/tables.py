@@ -9,19 +9,27 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from gan_common.data.sources.columns import choose_label_column, class_name, named_column
+from gan_common.data.sources.columns import choose_label_column, class_name, is_label_name, named_column
 from gan_common.data.sources.image_files import is_image_name, open_image
 from gan_common.data.sources.listing import Item, Listing, Selection
-from gan_common.data.sources.splits import choose_split, choose_split_in_column, is_split_name
+from gan_common.data.sources.splits import (
+    are_splits,
+    choose_split,
+    choose_split_in_column,
+    find_split_column,
+    split_name,
+)
 from gan_common.data.sources.trees import stamp
 from gan_common.messages import UserError, first_line
 
 _ROWS_AT_ONCE = 64
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,30 @@ class Table:
     count: int
     rows: Callable[[list[str]], Iterator[dict[str, Any]]]  # of these columns, a few in memory at a time
     folder: Path  # what relative image paths start from
+    partitions: tuple[str, ...] = ()  # the columns that are written in folders' names
+
+    def values(self, column: str) -> Iterator[Any]:
+        return (row[column] for row in self.rows([column]))
 
 
-def parquet_table(files: Sequence[Path]) -> Table:
+def list_parquet(folder: Path, names: Sequence[str], selection: Selection) -> Listing:
+    """The splits are in a column if it names any, and otherwise in the files' names."""
+    first = parquet_table(folder, names[:1])
+    in_folders = {cell for name in names for cell in _partition_cells(name).values() if cell}
+    if _split_column(first, selection) or are_splits(in_folders, selection):
+        table = parquet_table(folder, names)
+        splits = splits_in_column(table, selection)
+        if splits:
+            if selection.split:
+                choose_split(splits, selection)  # refuses one that is not there
+            return list_table(table, selection, [])
+    chosen, notes = _parquet_split(names, selection)
+    return list_table(parquet_table(folder, chosen), selection, notes)
+
+
+def parquet_table(folder: Path, names: Sequence[str]) -> Table:
+    files = {folder / name: _partition_cells(name) for name in names}
+
     def opened(file: Path) -> pq.ParquetFile:
         try:
             return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
@@ -42,19 +71,32 @@ def parquet_table(files: Sequence[Path]) -> Table:
             ) from error
 
     def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-        for file in files:
+        for file, cells in files.items():
+            from_path = {column: cells.get(column) for column in columns if column in partitions}
+            stored = [column for column in columns if column not in partitions]
             try:
-                for batch in opened(file).iter_batches(_ROWS_AT_ONCE, columns=columns):
-                    yield from batch.to_pylist()
+                for batch in opened(file).iter_batches(_ROWS_AT_ONCE, columns=stored):
+                    yield from (row | from_path for row in batch.to_pylist())
             except (pa.ArrowException, OSError) as error:
                 raise UserError(f"{file} is damaged: {first_line(error)}\nDownload or write it again.") from error
 
-    schema = opened(files[0]).schema_arrow
-    for file in files[1:]:
+    first, *others = files
+    schema = opened(first).schema_arrow
+    for file in others:
         other = opened(file).schema_arrow
         if set(other.names) != set(schema.names) or _declared_classes(other) != _declared_classes(schema):
-            raise UserError(f"{files[0]} and {file} have different columns or classes. Pass one of them.")
-    return Table(schema, sum(opened(file).metadata.num_rows for file in files), rows, files[0].parent)
+            raise UserError(f"{first} and {file} have different columns or classes. Pass one of them.")
+    partitions = tuple(dict.fromkeys(key for cells in files.values() for key in cells if key not in schema.names))
+    for column in partitions:
+        schema = schema.append(pa.field(column, pa.string()))
+    count = sum(opened(file).metadata.num_rows for file in files)
+    return Table(schema, count, rows, first.parents[len(files[first])], partitions)
+
+
+def _partition_cells(name: str) -> dict[str, str | None]:
+    """A folder `label=cat` is a cell of every row below it. pyarrow's reader would turn `label=007` into 7."""
+    pairs = (part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
+    return {unquote(key): None if value == _NULL_PARTITION else unquote(value) for key, value in pairs}
 
 
 def dataset_table(dataset: Any, folder: Path) -> Table:
@@ -65,12 +107,24 @@ def dataset_table(dataset: Any, folder: Path) -> Table:
     return Table(dataset.features.arrow_schema, len(dataset), rows, folder)
 
 
-def parquet_split(names: Sequence[str], selection: Selection) -> tuple[list[str], list[str]]:
+def splits_in_column(table: Table, selection: Selection) -> set[str]:
+    """The values of the split column, if any of them names a split."""
+    column = _split_column(table, selection)
+    cells = set(map(str, table.values(column))) if column else set()
+    wanted = (selection.split or "").casefold()
+    return cells if any(split_name(cell) or (wanted and cell.casefold() == wanted) for cell in cells) else set()
+
+
+def _split_column(table: Table, selection: Selection) -> str | None:
+    return find_split_column([each.name for each in table.schema if not _is_bulky(each.type)], table.values, selection)
+
+
+def _parquet_split(names: Sequence[str], selection: Selection) -> tuple[list[str], list[str]]:
     """The files of one split, going by words in their paths, and a note on the choice."""
     splits: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        words = re.split(r"[/._ -]", name.lower())
-        splits[next((word for word in words if is_split_name(word) or word == selection.split), "unnamed")].append(name)
+        words = re.split(r"[/._ -]", re.sub(r"[^/]*=[^/]*/", "", name).lower())  # `label=train/` is a cell
+        splits[next((word for word in words if split_name(word) or word == selection.split), "unnamed")].append(name)
     chosen, notes = choose_split(splits, selection)
     return splits[chosen], notes
 
@@ -93,15 +147,12 @@ def _image_columns(table: Table) -> list[str]:
 
 
 def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
-    def values(column: str) -> list[Any]:
-        return [row[column] for row in table.rows([column])]
-
     names, declared = table.schema.names, _declared_classes(table.schema)
     image = _choose_image_column(table, selection.image_column)
     embedding = selection.embedding_column and named_column(names, selection.embedding_column, "--embedding-column")
-    scalars = [field.name for field in table.schema if field.name not in (image, "split") and not _is_bulky(field.type)]
-    label, label_choice = choose_label_column(scalars, list(declared), values, selection.label_column)
-    splits = values("split") if "split" in names else []
+    split_column = _split_column(table, selection)
+    label, label_notes = _choose_labels(table, list(declared), (image, split_column), selection)
+    splits = list(table.values(split_column)) if split_column else []
     split, split_choice = choose_split_in_column(splits, selection)
     classes, outside_files = declared.get(label or ""), []
 
@@ -119,7 +170,21 @@ def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
             yield Item(path or f"row {number}", partial(_open_cell, content, file), name, row.get(embedding or ""))
 
     count = table.count if split is None else list(map(str, splits)).count(split)
-    return Listing(count, items(), classes, notes + split_choice + label_choice, outside_files)
+    return Listing(count, items(), classes, notes + split_choice, label_notes, outside_files)
+
+
+def _choose_labels(
+    table: Table, typed: list[str], taken: tuple[str | None, ...], selection: Selection
+) -> tuple[str | None, list[str]]:
+    # Tables are partitioned by shard or by date as often as by class, so repeating says nothing of such a column.
+    aside = [] if selection.label_column else [each for each in table.partitions if not is_label_name(each)]
+    fields = [each for each in table.schema if each.name not in (*taken, *aside)]
+    scalars = [each.name for each in fields if not _is_bulky(each.type)]
+    nested = [each.name for each in fields if pa.types.is_nested(each.type)]
+    label, notes = choose_label_column(scalars, typed, lambda column: list(table.values(column)), selection, nested)
+    if (offered := [each for each in aside if each not in taken]) and not (label and is_label_name(label)):
+        notes.append(f"the folders' names are columns too; choose one with --label-column: {', '.join(offered)}")
+    return label, notes
 
 
 def _choose_image_column(table: Table, wanted: str | None) -> str:
@@ -137,10 +202,10 @@ def _choose_image_column(table: Table, wanted: str | None) -> str:
 
 
 def _declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
-    from datasets import ClassLabel, Features
-
     if b"huggingface" not in (schema.metadata or {}):
         return {}
+    from datasets import ClassLabel, Features
+
     features = Features.from_arrow_schema(schema)
     return {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
 

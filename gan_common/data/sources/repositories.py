@@ -1,0 +1,76 @@
+"""Sources that load through `datasets`: the Hub's, local clones with configs, and `save_to_disk` folders."""
+
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gan_common.data.sources.listing import Listing, Selection, Source
+from gan_common.data.sources.splits import choose_split
+from gan_common.data.sources.trees import Tree, stamp
+from gan_common.files import cache_folder
+from gan_common.messages import UserError, first_line
+
+
+class LoadError(UserError):
+    """`datasets` could not load a source."""
+
+
+def hub_source(name: str, selection: Selection) -> Source:
+    dataset, notes = _open_repository(name, selection, name, None)
+    identity = {file["filename"]: stamp(Path(file["filename"])) for file in dataset.cache_files}
+    return Source(identity, partial(_list_dataset, Path(), selection, dataset, notes))
+
+
+def list_saved(path: Path, selection: Selection) -> Listing:
+    from datasets import load_from_disk
+
+    return _list_dataset(path, selection, *_one_split(str(path), partial(load_from_disk, str(path)), selection))
+
+
+def list_local_repository(path: Path, tree: Tree, selection: Selection) -> Listing:
+    """`datasets` reads a path as a glob and caches by modification time, so it gets links in a scratch folder."""
+    scratch = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
+    weakref.finalize(tree, shutil.rmtree, scratch, ignore_errors=True)
+    for name in tree.stamps:
+        link = scratch / "dataset" / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.absolute() / name)
+    dataset, notes = _open_repository(str(path), selection, str(scratch / "dataset"), str(scratch / "cache"))
+    return _list_dataset(path, selection, dataset, notes)
+
+
+def _list_dataset(folder: Path, selection: Selection, dataset: Any, notes: list[str]) -> Listing:
+    from gan_common.data.sources.tables import dataset_table, list_table
+
+    return list_table(dataset_table(dataset, folder), selection, notes)
+
+
+def _open_repository(name: str, selection: Selection, place: str, cache: str | None) -> tuple[Any, list[str]]:
+    from datasets import load_dataset
+
+    return _one_split(name, partial(load_dataset, place, selection.config, cache_dir=cache), selection)
+
+
+def _one_split(name: str, load: Callable[[], Any], selection: Selection) -> tuple[Any, list[str]]:
+    try:
+        loaded = load()
+    except Exception as error:  # `datasets` and the Hub's client raise many kinds
+        if re.match("BuilderConfig|Config name is missing", str(error)):
+            reason = " ".join(str(error).split("Example of usage")[0].split())
+            raise UserError(f"Choose one of the configs of {name} with --data-config. {reason}") from error
+        raise LoadError(f"`datasets` can't load {name}: {first_line(error)}") from error
+    splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
+    if selection.split and len(splits) == 1 and selection.split not in splits:  # its one table may have a split column
+        from gan_common.data.sources.tables import dataset_table, splits_in_column
+
+        (dataset,) = splits.values()
+        if in_column := splits_in_column(dataset_table(dataset, Path()), selection):
+            choose_split(in_column, selection)  # refuses one that is not there
+            return dataset, []
+    chosen, notes = choose_split(splits, selection)
+    return splits[chosen], notes

@@ -1,0 +1,134 @@
+"""Reading the rows of CSV and JSON tables and of image lists, as people and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+from gan_common.data.sources.columns import plain_name
+from gan_common.data.sources.image_files import IMAGE_SUFFIXES, is_image_name
+from gan_common.messages import UserError
+
+Row = dict[str, Any]  # by the columns' plain names
+
+LIST_SUFFIXES = (".txt", ".list")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+
+_LINES_TO_SEARCH = 100
+_LONGEST_CELL = 2**31 - 1  # the csv module's own limit is too small for an embedding
+_LIST_LINE = re.compile(
+    rf"""["']?(?P<path>.+?({"|".join(map(re.escape, IMAGE_SUFFIXES))}))["']?([\s,;|]+(?P<rest>.*))?""", re.IGNORECASE
+)
+
+
+def decode_text(name: str, content: bytes, encoding: str | None) -> tuple[str, list[str]]:
+    """The text, and a note if its encoding is in doubt."""
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    notes = []
+    try:
+        text = content.decode(encoding or ("utf-16" if is_utf_16 else "utf-8"))
+    except UnicodeError as error:
+        if encoding or is_utf_16:
+            raise UserError(f"Can't read {name}: {error}. Name its encoding with --encoding.") from error
+        text = content.decode("cp1252", errors="replace")  # what Excel means by Latin-1
+        notes.append(
+            f"{name} is not UTF-8 and was read as Western European (cp1252); "
+            "if names look garbled, name its encoding, as in --encoding cp1251"
+        )
+    return text.removeprefix("\ufeff"), notes
+
+
+def table_rows(name: str, text: str, is_header: Callable[[str], bool], names_image: Callable[[str], bool]) -> list[Row]:
+    """`is_header` knows the headers that a file column may have, and `names_image` knows its cells."""
+    text, lower = unicodedata.normalize("NFC", text), name.lower()
+    if lower.endswith(".jsonl"):
+        return _json_lines(name, text)
+    if lower.endswith(".json"):
+        rows = stylegan_rows(text)
+        if rows is None:
+            raise UserError(f'{name} does not hold {{"labels": [[path, label], ...]}}. Save it so, or as CSV.')
+        return rows
+    if lower.endswith(LIST_SUFFIXES):
+        return list_rows(text)[0]
+    try:
+        return _csv_rows(name, text, is_header, names_image)
+    except csv.Error as error:
+        raise UserError(f"Can't read {name}: {error}. Save it again as CSV.") from error
+
+
+def stylegan_rows(content: str | bytes) -> list[Row] | None:
+    """The rows of StyleGAN's `dataset.json`. None if the file is some other program's."""
+    try:
+        labels = json.loads(content)["labels"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    if labels is None:
+        return []
+    if not isinstance(labels, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in labels):
+        return None
+    return [{"file_name": name, "label": label} for name, label in labels]
+
+
+def list_rows(text: str) -> tuple[list[Row], list[str]]:
+    """The rows of a list with an image's path and perhaps its label on each line, and the lines that are not such."""
+    lines = [line.strip() for line in io.StringIO(text, newline=None) if line.strip(" \t\n,;")]
+    matches = [None if line.startswith("#") else _LIST_LINE.fullmatch(line) for line in lines]
+    pairs = [(match["path"], (match["rest"] or "").strip(" \t,;\"'")) for match in matches if match]
+    # Several words may be a caption or a box, so they are labels only as any other column would be.
+    column = "label" if all(len(rest.split()) < 2 for _, rest in pairs) else "text"
+    rows = [{"file_name": path, column: rest} if rest else {"file_name": path} for path, rest in pairs]
+    return rows, [line for line, match in zip(lines, matches, strict=True) if not match]
+
+
+def _csv_rows(name: str, text: str, is_header: Callable[[str], bool], names_image: Callable[[str], bool]) -> list[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    lines = io.StringIO(text, newline=None).readlines()
+    found = _find_header(lines[:_LINES_TO_SEARCH], is_header, names_image)
+    if found is None:
+        return []
+    start, delimiter = found
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    header, rows = [plain_name(cell) for cell in next(reader)], []
+    for cells in reader:
+        unquoted = any(map(str.strip, cells[len(header) :]))
+        is_file = is_image_name if any(is_image_name(cell.strip()) for cell in cells) else names_image
+        if unquoted or any(_swallowed_rows(cell, delimiter, is_file) for cell in cells):
+            problem = "has more cells than the header" if unquoted else "ends a cell whose quote was never closed"
+            raise UserError(f"Line {start + reader.line_num} of {name} {problem}. Put such text between double quotes.")
+        if any(map(str.strip, cells)) and list(map(plain_name, cells)) != header:
+            rows.append({column: cell.strip() for column, cell in zip(header, cells, strict=False) if column})
+    return rows
+
+
+def _find_header(
+    lines: list[str], is_header: Callable[[str], bool], names_image: Callable[[str], bool]
+) -> tuple[int, str] | None:
+    """The line and delimiter that put most image names under a file column. A title may look like a header too."""
+    candidates = []
+    for delimiter in ",;\t|":
+        table = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+        for number, cells in enumerate(table):
+            for column in (column for column, cell in enumerate(cells) if is_header(plain_name(cell))):
+                names = sum(names_image(row[column].strip()) for row in table[number + 1 :] if len(row) > column)
+                candidates.append((names, number, len(cells), delimiter))
+    return (max(candidates)[1], max(candidates)[3]) if candidates else None
+
+
+def _swallowed_rows(cell: str, delimiter: str, is_file: Callable[[str], bool]) -> bool:
+    later_lines = cell.split("\n")[1:]
+    return any(is_file(part.strip()) for line in later_lines for part in line.split(delimiter))
+
+
+def _json_lines(name: str, text: str) -> list[Row]:
+    rows = []
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            try:
+                rows.append({plain_name(key): value for key, value in json.loads(line).items()})
+            except (ValueError, AttributeError) as error:
+                raise UserError(f"Line {number} of {name} is not a JSON object. Write one object per line.") from error
+    return rows

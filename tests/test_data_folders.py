@@ -58,6 +58,7 @@ def folder(names, root="data"):
         ("train/a train_masks/a test/a test_masks/a", {0: None}),
         ("trainA/a trainB/a testA/a testB/a", {0: "A", 1: "B"}),
         ("bus/a test_tube/a train/a train_station/a", {0: "bus", 1: "test_tube", 2: "train", 3: "train_station"}),
+        ("beach/a train_station/a unlabeled/a", {0: "beach", 1: "train_station", 2: "unlabeled"}),
         ("00000/a 00001/a", {0: "00000", 1: "00001"}),
         ("test/a train/a train/b", {1: None, 2: None}),
         ("set/Train/bus/a set/Train/train/a set/val/bus/a", {0: "bus", 1: "train"}),

@@ -53,11 +53,8 @@ def are_splits(names: Collection[str], selection: Selection) -> bool:
     known = list(filter(None, map(split_name, names)))
     training = {each.frame for each in known if each.role == "train"}
     held_out = {each.frame for each in known if each.role != "train"}
-    if training & held_out:
-        return True
-    if _NO_FRAME in held_out and any(not prefix for prefix, _ in training):  # `train_v2` beside `test`
-        return True
-    return 1 < len(known) == len(names) and held_out == {_NO_FRAME}
+    are_all_named_so = 1 < len(known) == len(names) and held_out == {_NO_FRAME}  # `train_v2` beside `test`
+    return bool(training & held_out) or are_all_named_so
 
 
 def doubts_about_splits(classes: Collection[str]) -> list[str]:

@@ -1,35 +1,28 @@
 """Images in Arrow tables: parquet files, and whatever `datasets` loads."""
 
 import io
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
 from gan_common.data.sources.columns import choose_label_column, class_name, is_label_name, named_column
 from gan_common.data.sources.image_files import is_image_name, open_image
 from gan_common.data.sources.listing import Item, Listing, Selection
 from gan_common.data.sources.splits import (
-    are_splits,
-    choose_split,
     choose_split_in_column,
     find_split_column,
     split_name,
 )
 from gan_common.data.sources.trees import stamp
-from gan_common.messages import UserError, first_line
+from gan_common.messages import UserError
 
-_ROWS_AT_ONCE = 64
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -44,64 +37,9 @@ class Table:
         return (row[column] for row in self.rows([column]))
 
 
-def list_parquet(folder: Path, names: Sequence[str], selection: Selection) -> Listing:
-    """The splits are in a column if it names any, and otherwise in the files' names."""
-    first = parquet_table(folder, names[:1])
-    in_folders = {cell for name in names for cell in _partition_cells(name).values() if cell}
-    if _split_column(first, selection) or are_splits(in_folders, selection):
-        table = parquet_table(folder, names)
-        splits = splits_in_column(table, selection)
-        if splits:
-            if selection.split:
-                choose_split(splits, selection)  # refuses one that is not there
-            return list_table(table, selection, [])
-    chosen, notes = _parquet_split(names, selection)
-    return list_table(parquet_table(folder, chosen), selection, notes)
-
-
-def parquet_table(folder: Path, names: Sequence[str]) -> Table:
-    files = {folder / name: _partition_cells(name) for name in names}
-
-    def opened(file: Path) -> pq.ParquetFile:
-        try:
-            return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(
-                f"Can't read {file} as parquet: {first_line(error)}\nDownload or write it again."
-            ) from error
-
-    def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-        for file, cells in files.items():
-            from_path = {column: cells.get(column) for column in columns if column in partitions}
-            stored = [column for column in columns if column not in partitions]
-            try:
-                for batch in opened(file).iter_batches(_ROWS_AT_ONCE, columns=stored):
-                    yield from (row | from_path for row in batch.to_pylist())
-            except (pa.ArrowException, OSError) as error:
-                raise UserError(f"{file} is damaged: {first_line(error)}\nDownload or write it again.") from error
-
-    first, *others = files
-    schema = opened(first).schema_arrow
-    for file in others:
-        other = opened(file).schema_arrow
-        if set(other.names) != set(schema.names) or _declared_classes(other) != _declared_classes(schema):
-            raise UserError(f"{first} and {file} have different columns or classes. Pass one of them.")
-    partitions = tuple(dict.fromkeys(key for cells in files.values() for key in cells if key not in schema.names))
-    for column in partitions:
-        schema = schema.append(pa.field(column, pa.string()))
-    count = sum(opened(file).metadata.num_rows for file in files)
-    return Table(schema, count, rows, first.parents[len(files[first])], partitions)
-
-
-def _partition_cells(name: str) -> dict[str, str | None]:
-    """A folder `label=cat` is a cell of every row below it. pyarrow's reader would turn `label=007` into 7."""
-    pairs = (part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
-    return {unquote(key): None if value == _NULL_PARTITION else unquote(value) for key, value in pairs}
-
-
 def dataset_table(dataset: Any, folder: Path) -> Table:
     def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-        for batch in dataset.select_columns(columns).with_format("arrow").iter(_ROWS_AT_ONCE):
+        for batch in dataset.select_columns(columns).with_format("arrow").iter(ROWS_AT_ONCE):
             yield from batch.to_pylist()
 
     return Table(dataset.features.arrow_schema, len(dataset), rows, folder)
@@ -109,35 +47,25 @@ def dataset_table(dataset: Any, folder: Path) -> Table:
 
 def splits_in_column(table: Table, selection: Selection) -> set[str]:
     """The values of the split column, if any of them names a split."""
-    column = _split_column(table, selection)
+    column = split_column_of(table, selection)
     cells = set(map(str, table.values(column))) if column else set()
     wanted = (selection.split or "").casefold()
     return cells if any(split_name(cell) or (wanted and cell.casefold() == wanted) for cell in cells) else set()
 
 
-def _split_column(table: Table, selection: Selection) -> str | None:
+def split_column_of(table: Table, selection: Selection) -> str | None:
     return find_split_column([each.name for each in table.schema if not _is_bulky(each.type)], table.values, selection)
-
-
-def _parquet_split(names: Sequence[str], selection: Selection) -> tuple[list[str], list[str]]:
-    """The files of one split, going by words in their paths, and a note on the choice."""
-    splits: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        words = re.split(r"[/._ -]", re.sub(r"[^/]*=[^/]*/", "", name).lower())  # `label=train/` is a cell
-        splits[next((word for word in words if split_name(word) or word == selection.split), "unnamed")].append(name)
-    chosen, notes = choose_split(splits, selection)
-    return splits[chosen], notes
 
 
 def holds_image_files(table: Table) -> bool:
     """Whether the images are inside the table, not just named by it."""
-    cells = [row[column] for column in _image_columns(table) for row in islice(table.rows([column]), _ROWS_AT_ONCE)]
+    cells = [row[column] for column in _image_columns(table) for row in islice(table.rows([column]), ROWS_AT_ONCE)]
     return any(_content_and_path(cell)[0] for cell in cells)
 
 
 def _image_columns(table: Table) -> list[str]:
     """Columns of the type that `datasets` stores images as; failing that, of bytes; failing that, of image paths."""
-    some = list(islice(table.rows(table.schema.names), _ROWS_AT_ONCE))
+    some = list(islice(table.rows(table.schema.names), ROWS_AT_ONCE))
     tests: list[Callable[[Any], bool]] = [
         lambda field: pa.types.is_struct(field.type) and {each.name for each in field.type} <= {"bytes", "path"},
         lambda field: any(isinstance(row[field.name], bytes) for row in some),
@@ -147,10 +75,10 @@ def _image_columns(table: Table) -> list[str]:
 
 
 def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
-    names, declared = table.schema.names, _declared_classes(table.schema)
+    names, declared = table.schema.names, declared_classes(table.schema)
     image = _choose_image_column(table, selection.image_column)
     embedding = selection.embedding_column and named_column(names, selection.embedding_column, "--embedding-column")
-    split_column = _split_column(table, selection)
+    split_column = split_column_of(table, selection)
     label, label_notes = _choose_labels(table, list(declared), (image, split_column), selection)
     splits = list(table.values(split_column)) if split_column else []
     split, split_choice = choose_split_in_column(splits, selection)
@@ -201,7 +129,7 @@ def _choose_image_column(table: Table, wanted: str | None) -> str:
     return columns[0]
 
 
-def _declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
+def declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
     if b"huggingface" not in (schema.metadata or {}):
         return {}
     from datasets import ClassLabel, Features

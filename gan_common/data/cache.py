@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -65,7 +66,7 @@ def cached_images(
         if entry is None:
             entry = _build(folder, identity, name, source, selection, size, channels, max_unreadable)
         with suppress(PermissionError):  # another user's entry, in a cache that is shared
-            os.utime(folder)  # eviction goes by the last use
+            os.utime(folder, (time.time(),) * 2)  # eviction goes by this, and the file system's own clock is coarse
         shape = (entry.shape[0], entry.embedding_dim)
         embeddings = map_in_use(folder / "embeddings", np.float32, shape) if entry.embedding_dim else None
         return map_in_use(folder / "pixels", np.uint8, tuple(entry.shape)), embeddings, entry

@@ -1,9 +1,7 @@
 """Images in Arrow tables: parquet files, and whatever `datasets` loads."""
 
 import io
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,17 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
-from gan_common.data.sources.columns import choose_label_column, class_name, named_column
+from gan_common.data.sources.columns import choose_label_column, class_name, is_label_name, named_column
 from gan_common.data.sources.image_files import is_image_name, open_image
 from gan_common.data.sources.listing import Item, Listing, Selection
-from gan_common.data.sources.splits import choose_split, choose_split_in_column, is_split_name
+from gan_common.data.sources.splits import (
+    choose_split_in_column,
+    find_split_column,
+    split_name,
+)
 from gan_common.data.sources.trees import stamp
-from gan_common.messages import UserError, first_line
+from gan_common.messages import UserError
 
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -30,60 +31,41 @@ class Table:
     count: int
     rows: Callable[[list[str]], Iterator[dict[str, Any]]]  # of these columns, a few in memory at a time
     folder: Path  # what relative image paths start from
+    partitions: tuple[str, ...] = ()  # the columns that are written in folders' names
 
-
-def parquet_table(files: Sequence[Path]) -> Table:
-    def opened(file: Path) -> pq.ParquetFile:
-        try:
-            return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(
-                f"Can't read {file} as parquet: {first_line(error)}\nDownload or write it again."
-            ) from error
-
-    def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-        for file in files:
-            try:
-                for batch in opened(file).iter_batches(_ROWS_AT_ONCE, columns=columns):
-                    yield from batch.to_pylist()
-            except (pa.ArrowException, OSError) as error:
-                raise UserError(f"{file} is damaged: {first_line(error)}\nDownload or write it again.") from error
-
-    schema = opened(files[0]).schema_arrow
-    for file in files[1:]:
-        other = opened(file).schema_arrow
-        if set(other.names) != set(schema.names) or _declared_classes(other) != _declared_classes(schema):
-            raise UserError(f"{files[0]} and {file} have different columns or classes. Pass one of them.")
-    return Table(schema, sum(opened(file).metadata.num_rows for file in files), rows, files[0].parent)
+    def values(self, column: str) -> Iterator[Any]:
+        return (row[column] for row in self.rows([column]))
 
 
 def dataset_table(dataset: Any, folder: Path) -> Table:
     def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-        for batch in dataset.select_columns(columns).with_format("arrow").iter(_ROWS_AT_ONCE):
+        for batch in dataset.select_columns(columns).with_format("arrow").iter(ROWS_AT_ONCE):
             yield from batch.to_pylist()
 
     return Table(dataset.features.arrow_schema, len(dataset), rows, folder)
 
 
-def parquet_split(names: Sequence[str], selection: Selection) -> tuple[list[str], list[str]]:
-    """The files of one split, going by words in their paths, and a note on the choice."""
-    splits: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        words = re.split(r"[/._ -]", name.lower())
-        splits[next((word for word in words if is_split_name(word) or word == selection.split), "unnamed")].append(name)
-    chosen, notes = choose_split(splits, selection)
-    return splits[chosen], notes
+def splits_in_column(table: Table, selection: Selection) -> set[str]:
+    """The values of the split column, if any of them names a split."""
+    column = split_column_of(table, selection)
+    cells = set(map(str, table.values(column))) if column else set()
+    wanted = (selection.split or "").casefold()
+    return cells if any(split_name(cell) or (wanted and cell.casefold() == wanted) for cell in cells) else set()
+
+
+def split_column_of(table: Table, selection: Selection) -> str | None:
+    return find_split_column([each.name for each in table.schema if not _is_bulky(each.type)], table.values, selection)
 
 
 def holds_image_files(table: Table) -> bool:
     """Whether the images are inside the table, not just named by it."""
-    cells = [row[column] for column in _image_columns(table) for row in islice(table.rows([column]), _ROWS_AT_ONCE)]
+    cells = [row[column] for column in _image_columns(table) for row in islice(table.rows([column]), ROWS_AT_ONCE)]
     return any(_content_and_path(cell)[0] for cell in cells)
 
 
 def _image_columns(table: Table) -> list[str]:
     """Columns of the type that `datasets` stores images as; failing that, of bytes; failing that, of image paths."""
-    some = list(islice(table.rows(table.schema.names), _ROWS_AT_ONCE))
+    some = list(islice(table.rows(table.schema.names), ROWS_AT_ONCE))
     tests: list[Callable[[Any], bool]] = [
         lambda field: pa.types.is_struct(field.type) and {each.name for each in field.type} <= {"bytes", "path"},
         lambda field: any(isinstance(row[field.name], bytes) for row in some),
@@ -93,15 +75,12 @@ def _image_columns(table: Table) -> list[str]:
 
 
 def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
-    def values(column: str) -> list[Any]:
-        return [row[column] for row in table.rows([column])]
-
-    names, declared = table.schema.names, _declared_classes(table.schema)
+    names, declared = table.schema.names, declared_classes(table.schema)
     image = _choose_image_column(table, selection.image_column)
     embedding = selection.embedding_column and named_column(names, selection.embedding_column, "--embedding-column")
-    scalars = [field.name for field in table.schema if field.name not in (image, "split") and not _is_bulky(field.type)]
-    label, label_choice = choose_label_column(scalars, list(declared), values, selection.label_column)
-    splits = values("split") if "split" in names else []
+    split_column = split_column_of(table, selection)
+    label, label_notes = _choose_labels(table, list(declared), (image, split_column), selection)
+    splits = list(table.values(split_column)) if split_column else []
     split, split_choice = choose_split_in_column(splits, selection)
     classes, outside_files = declared.get(label or ""), []
 
@@ -119,7 +98,21 @@ def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
             yield Item(path or f"row {number}", partial(_open_cell, content, file), name, row.get(embedding or ""))
 
     count = table.count if split is None else list(map(str, splits)).count(split)
-    return Listing(count, items(), classes, notes + split_choice + label_choice, outside_files)
+    return Listing(count, items(), classes, notes + split_choice, label_notes, outside_files)
+
+
+def _choose_labels(
+    table: Table, typed: list[str], taken: tuple[str | None, ...], selection: Selection
+) -> tuple[str | None, list[str]]:
+    # Tables are partitioned by shard or by date as often as by class, so repeating says nothing of such a column.
+    aside = [] if selection.label_column else [each for each in table.partitions if not is_label_name(each)]
+    fields = [each for each in table.schema if each.name not in (*taken, *aside)]
+    scalars = [each.name for each in fields if not _is_bulky(each.type)]
+    nested = [each.name for each in fields if pa.types.is_nested(each.type)]
+    label, notes = choose_label_column(scalars, typed, lambda column: list(table.values(column)), selection, nested)
+    if (offered := [each for each in aside if each not in taken]) and not (label and is_label_name(label)):
+        notes.append(f"the folders' names are columns too; choose one with --label-column: {', '.join(offered)}")
+    return label, notes
 
 
 def _choose_image_column(table: Table, wanted: str | None) -> str:
@@ -136,11 +129,11 @@ def _choose_image_column(table: Table, wanted: str | None) -> str:
     return columns[0]
 
 
-def _declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
-    from datasets import ClassLabel, Features
-
+def declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
     if b"huggingface" not in (schema.metadata or {}):
         return {}
+    from datasets import ClassLabel, Features
+
     features = Features.from_arrow_schema(schema)
     return {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
 

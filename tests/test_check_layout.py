@@ -104,11 +104,10 @@ def test_what_the_check_did_not_reach_is_said(flags, capsys):
         assert gap in report
 
 
-@pytest.mark.parametrize("is_right", [True, False])
-def test_a_script_that_insists_on_float32_is_checked_by_its_first_gradients(is_right, flags, capsys):
-    loss = f"G.backward(-D(fake.float()).{'mean' if is_right else 'sum'}())"
-    assert check_layout(edited(G_LOSS, loss), [*flags, "--batch-size=4", "--steps=2"]) == is_right
-    assert "the script fails in float64" in capsys.readouterr().out
+@pytest.mark.parametrize(("loss", "is_right"), [("D(fake).float().mean() / 3", True), ("D(fake.float()).sum()", False)])
+def test_a_script_that_insists_on_float32_is_checked_by_its_first_gradients(loss, is_right, flags, capsys):
+    assert check_layout(edited(G_LOSS, f"G.backward({loss})"), [*flags, "--batch-size=6", "--steps=2"]) == is_right
+    assert "the script leaves float64" in capsys.readouterr().out
 
 
 def test_a_fault_that_shows_only_in_uneven_shares_is_caught(flags, capsys):

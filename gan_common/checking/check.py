@@ -59,7 +59,7 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = ()) -> b
 def _run_the_base(scratch: Path, script: Path, flags: Sequence[str]) -> Trial:
     """In float64 if the script allows it. Some networks, such as StyleGAN's, insist on float32."""
     base = Trial(scratch / "1x1")
-    if base.run(script, flags):
+    if base.run(script, flags) or (base.checkpoints and base.notes()["left_the_dtype"]):
         base = Trial(scratch / "1x1 in float32", dtype=torch.float32)
         if failure := base.run(script, flags):
             raise UserError(f"{script} does not run on one CPU process. It ended with:\n\n{failure}")

@@ -3,14 +3,15 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
 from gan_common.settings.fields import RunSettings
 from gan_common.training.game import Game
@@ -21,6 +22,18 @@ from gan_common.training.place import Place, current_place
 _EVALUATION_INTERVALS = ("eval_every", "sample_every")  # scoring after 4 steps would take most of the check's time
 
 
+class _PrecisionWatch(TorchFunctionMode):
+    """Notices a gradient's path through a narrower type than the default, whose rounding would look like a fault."""
+
+    has_seen_narrower = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.requires_grad and result.is_floating_point():
+            self.has_seen_narrower |= result.dtype != torch.get_default_dtype()
+        return result
+
+
 class Inspector:
     """An observer of the run, which writes what it sees into `folder`."""
 
@@ -29,7 +42,8 @@ class Inspector:
         self._notes: dict[str, Any] = {"drew_unkeyed": False}
         self._generators: list[Any] | None = None
         self._intervals: set[int] = set()
-        self._hooks: list[RemovableHandle] = []
+        self._in_the_first_step = ExitStack()  # enough to find a layer, and later steps differ everywhere
+        self._precision = _PrecisionWatch()
         self._passes: list[dict[str, Any]] = []
         self._calls: Counter[tuple[Any, ...]] = Counter()
         self._weights: dict[tuple[Any, ...], list[float]] = {}
@@ -45,13 +59,14 @@ class Inspector:
         for player, network in game.networks.items():
             for path, layer in network.named_modules(prefix=player):
                 hook = partial(self._note_pass, f"{path} ({type(layer).__name__})")
-                self._hooks.append(layer.register_forward_hook(hook))
+                self._in_the_first_step.enter_context(layer.register_forward_hook(hook))
+        self._in_the_first_step.enter_context(self._precision)
 
     def on_checkpoint(self, step: int, run_folder: Path) -> None:
-        if self._hooks:  # the first step is enough to find a layer, and later ones differ everywhere
+        self._in_the_first_step.close()
+        if step == 1:
             (self._folder / f"passes-{self._rank}.json").write_text(json.dumps(self._passes))
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._notes["left_the_dtype"] = self._precision.has_seen_narrower
         before, self._generators = self._generators, global_generators(torch.device("cpu"))
         self._notes["drew_unkeyed"] |= before not in (None, self._generators)
         self._intervals |= self._game.step.intervals

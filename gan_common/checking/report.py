@@ -17,7 +17,7 @@ def _not_reached(base: Trial) -> list[str]:
     groups, size, gaps = notes["groups"], notes["group_size"], []
     if base.dtype == torch.float32:
         gaps.append(
-            "anything after the first step's gradients, except in resuming, because the script fails in float64. "
+            "anything after the first step's gradients, except in resuming, because the script leaves float64. "
             "Make its tensors in torch's default dtype."
         )
     if groups < 3:
@@ -62,23 +62,26 @@ def _causes(wrong: dict[str, Comparison], drew_unkeyed: bool, is_in_a_layer: boo
             "training agrees, but the network given to run.finish() does not. "
             "Track whatever it is made from, and measure its statistics on fixed inputs."
         ]
+    causes = []
     if drew_unkeyed:
-        return [
+        causes.append(
             "the script draws from a global random generator (torch.randn, numpy, random, or plain dropout). Draw in "
             "step.batch() with normal() or uniform(), or with KeyedNoise inside a network, and use layout_safe()."
-        ]
-    causes = []
+        )
     if is_in_a_layer:
         causes.append(
-            "that layer couples the samples of a micro-batch, or changes its own state in forward(). Let it work on "
-            "consecutive groups and declare its samples_per_group, or update the state from batch.mean() after a turn."
+            f"{'unless it draws, ' if drew_unkeyed else ''}that layer couples the samples of a micro-batch, or changes "
+            "its own state in forward(). Let it work on consecutive groups and declare its samples_per_group, or "
+            "update the state from batch.mean() after the turn."
         )
-    elif ACCUMULATING in differing:
+    if drew_unkeyed:  # that hides any other cause
+        return causes
+    if ACCUMULATING in differing and not is_in_a_layer:
         causes.append(
             "something couples the samples of a micro-batch: a batch mean or sum, or BatchNorm that is not converted. "
             "Make each loss a mean over samples, use batch.mean() for batch statistics, and layout_safe() for layers."
         )
-    elif differing - {RESUMED}:
+    elif differing - {RESUMED} and not is_in_a_layer:
         causes.append("something depends on the process: its rank, their number, or the size of its share.")
     if RESUMED in differing:
         causes.append(

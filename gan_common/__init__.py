@@ -3,6 +3,7 @@
 The public interface is what the `__all__` of this package and of its subpackages lists.
 """
 
+from gan_common.files import write_atomically
 from gan_common.messages import UserError, plain_errors, warn
 
-__all__ = ["UserError", "plain_errors", "warn"]
+__all__ = ["UserError", "plain_errors", "warn", "write_atomically"]

@@ -1,5 +1,6 @@
 """Files that are whole or absent, and the folder for what can be rebuilt."""
 
+import codecs
 import hashlib
 import io
 import json
@@ -16,19 +17,29 @@ from PIL import Image
 from gan_common.messages import UserError
 
 
+class WriteError(UserError):
+    """A full disk, or a missing permission."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a missing permission into a message."""
     try:
         yield
     except OSError as error:
-        raise UserError(
+        raise WriteError(
             f"Can't write {path}: {error.strerror or error}.\n"
             "Free some space or choose a folder that you can write to, then run the command again."
         ) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all, whatever kills the process or fills the disk.
+
+    Args:
+        path: The file, which is replaced if it exists.
+        content: What it should hold.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,13 +57,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def read_json(path: Path, newest_format: int) -> dict[str, Any]:
-    """Read one of our JSON files, refusing a format from a later release."""
+def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Can't read {path}: {getattr(error, 'strerror', error)}. Check the path and file.") from error
-    require_format(path, content.get("format_version") if isinstance(content, dict) else None, newest_format)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object, of names and their values. Check the path and file.")
+    return content
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read one of our JSON files, refusing a format from a later release."""
+    content = read_json_object(path)
+    require_format(path, content.get("format_version"), newest_format)
     return content
 
 
@@ -79,7 +97,7 @@ def cache_folder(kind: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(
+        raise WriteError(
             f"Can't make the cache folder {folder}: {error.strerror}. Set GAN_COMMON_CACHE to a writable folder."
         ) from error
     return folder
@@ -96,6 +114,18 @@ def write_new(path: Path, content: bytes) -> None:
         if path.exists() and path.read_bytes() != content:
             raise UserError(f"{path} exists already, and holds something else. Move it, or write to another place.")
     write_atomically(path, content)
+
+
+def refuse_a_failed_download(path: Path) -> None:
+    """What a link or a clone gives in place of a large file."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(100).removeprefix(codecs.BOM_UTF8).lstrip().lower()
+        if start.startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the weights. Download it again, with `git lfs pull`.")
+        if start.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+            raise UserError(
+                f"{path} is a web page, not the weights. Download it again, from a link to the file itself."
+            )
 
 
 def encoded(picture: Image.Image, kind: str = "PNG", **options: Any) -> bytes:

@@ -1,21 +1,23 @@
-"""The options that both GAN scripts offer and that their default runs don't use."""
+"""What the two GAN scripts have in common: their less usual settings, penalties and augmentation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
+from gan_common import UserError
 from gan_common.augment import AUGMENT_NOISE, Augmentation, diff_augment
 from gan_common.data import DataSettings
-from gan_common.evaluation import EvalSettings
+from gan_common.evaluation import EvalSettings, check_scoring
 from gan_common.losses import LossName, gradient_penalty
-from gan_common.models import NetworkSettings
-from gan_common.run import Count, FineTuneSettings, Limits, RunSettings
+from gan_common.models import NetworkSettings, build_networks
+from gan_common.run import Count, FineTuneSettings, Limits, Run, RunSettings
 from gan_common.training import MicroBatch, ScheduleName, Step, Stream, uniform
 
-__all__ = ["GANSettings", "Regulariser"]
+__all__ = ["GANSettings", "Regulariser", "check_settings"]
 
 
 @dataclass(kw_only=True)
@@ -59,6 +61,24 @@ class GANSettings(
     _Optimisation, _Objective, EvalSettings, FineTuneSettings, NetworkSettings, DataSettings, RunSettings
 ):
     """All the settings that the two GAN scripts have in common. A script may declare any of them again."""
+
+
+def check_settings(settings: GANSettings, run: Run) -> None:
+    """Refuse what is wrong whatever the data is, so that nobody waits for images to be decoded first.
+
+    Args:
+        settings: The script's settings.
+        run: The run.
+    """
+    check_scoring(settings, settings.eval_samples)
+    for file in () if run.has_trained else settings.init_files:
+        if not Path(file).expanduser().exists():
+            raise UserError(
+                f"There is no file or folder {file!r} for --init-from. Pass a run, an export or a state dict."
+            )
+    channels, has_penalty = settings.channels or 1, Regulariser(settings).has_penalty
+    shape = (channels, settings.image_size, settings.image_size)
+    run.check_sizes(lambda: build_networks(settings, channels, has_penalty=has_penalty), shape)
 
 
 class Regulariser:

@@ -2,21 +2,31 @@
 
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 _SECONDS_FOR_MAIN_TO_REPORT = 8
 
 already_warned: set[str] = set()  # a new run clears it
+set_elsewhere: dict[
+    str, str
+] = {}  # flags and values that the user did not type, each with a note on where it came from
 
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        words = set(re.findall(r"[\w/.-]*\w", message))
+        notes = dict.fromkeys(note for word, note in set_elsewhere.items() if word in words and note not in message)
+        return "\n".join([message, *notes])
 
 
 def is_speaker() -> bool:
@@ -25,9 +35,7 @@ def is_speaker() -> bool:
 
 
 def say(message: str) -> None:
-    if is_speaker():
-        tqdm.write(message)
-        sys.stdout.flush()
+    _print(message, sys.stdout)
 
 
 def warn(message: str, *, once: bool = False) -> None:
@@ -40,8 +48,20 @@ def warn(message: str, *, once: bool = False) -> None:
     if once and message in already_warned:
         return
     already_warned.add(message)
-    if is_speaker():
-        tqdm.write(f"Warning: {message}", file=sys.stderr)
+    _print(f"Warning: {message}", sys.stderr)
+
+
+def _print(message: str, stream: TextIO | None) -> None:
+    """A stream that is closed, full or broken, as after `| head`, never ends the training."""
+    if not is_speaker() or stream is None:
+        return
+    try:
+        encoding = stream.encoding or "utf-8"
+        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+    except (OSError, ValueError):
+        with suppress(OSError, ValueError):  # what is left in its buffer would fail again, at the latest on exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def progress_bar(**options: Any) -> "tqdm[Any]":
@@ -61,6 +81,13 @@ def score_text(value: float | None) -> str:
     return f"{value:.2f}" if abs(value) >= 10 else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.2e}"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = isinstance(error, RuntimeError) and bool(
+        re.search("out of memory|can't allocate memory|bad_alloc", str(error))
+    )
+    return is_torchs or isinstance(error, MemoryError)
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
@@ -77,4 +104,7 @@ def plain_errors() -> Iterator[None]:
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)
         if isinstance(error, UserError):
             raise SystemExit(f"\nError: {error}\n") from None
+        if is_out_of_memory(error):
+            advice = "Use smaller networks, images or batches, or fewer samples for a score."
+            raise SystemExit(f"\nError: Out of memory: {first_line(error):.200}\n{advice}\n") from None
         raise

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import signal
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,7 +15,17 @@ from gan_common.messages import UserError
 
 Result = TypeVar("Result")
 
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 _meetings = itertools.count()
+
+
+class GaveUp(Exception):
+    """A process has abandoned the work that all were sharing. Of several such reasons, the highest `rank` counts."""
+
+    def __init__(self, reason: str, rank: int = 0) -> None:
+        super().__init__(reason)
+        self.rank = rank
 
 
 def _is_alone() -> bool:
@@ -31,6 +42,7 @@ def on_main(work: Callable[[], Result]) -> Result:
             outcome[0] = work()
         except UserError as error:
             outcome[0] = error
+    from_all(None)
     dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], UserError):
         raise outcome[0]
@@ -38,11 +50,23 @@ def on_main(work: Callable[[], Result]) -> Result:
 
 
 def from_all(value: Result) -> list[Result]:
+    """Raises GaveUp if another process has called `give_up_together` in place of this."""
     if _is_alone():
         return [value]
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
+    if reasons := [each for each in values if isinstance(each, GaveUp)]:
+        raise max(reasons, key=lambda reason: reason.rank)
     return values
+
+
+def give_up_together(reason: GaveUp) -> GaveUp:
+    """End the other processes' wait in their next `from_all` or `on_main`. Returns the reason that all agree on."""
+    try:
+        from_all(reason)
+    except GaveUp as agreed:
+        return agreed
+    return reason
 
 
 def wait_patiently() -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import tyro
 
-from gan_common import UserError, plain_errors
+from gan_common import UserError, plain_errors, write_atomically
 from gan_common.data import DataSettings, load_images
 from gan_common.trained import TrainedModel
 
@@ -27,18 +27,22 @@ def main(
     image_column: str | None = None,
     max_unreadable: float = 0.1,
     network: str | None = None,
+    label_file: str | None = None,
+    encoding: str | None = None,
 ) -> None:
     """Write a row of image, label and confidence for each image.
 
     Args:
         run: A run folder, or its export.
-        source: An image, folder, zip, parquet file, save_to_disk folder, Hub dataset id or bundled sample.
+        source: An image, or any source of images, such as a folder, an archive or a parquet file.
         output: A new file for the CSV. By default it is printed.
         split: The split to label. By default the test split, if there is one.
         data_config: The config of a Hub dataset.
         image_column: The column with the images, where a table has several.
         max_unreadable: The share of images that may be unreadable and skipped.
         network: For a classifier of your own: FILE.py:NAME of the class or function that builds it.
+        label_file: A table or list that names the images to label; none ignores all tables.
+        encoding: The encoding of tables, lists and file names that are not UTF-8.
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     model = TrainedModel(run, device, network=network)
@@ -50,6 +54,8 @@ def main(
         split=split,
         data_config=data_config,
         image_column=image_column,
+        label_file=label_file,
+        encoding=encoding,
         max_unreadable=max_unreadable,
     )
     with redirect_stdout(sys.stderr):  # the summary is no part of the CSV
@@ -63,7 +69,7 @@ def main(
 
     content = table.getvalue().encode(errors="backslashreplace")
     if output:
-        output.write_bytes(content)
+        write_atomically(output, content)
     else:
         sys.stdout.buffer.write(content)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gan_common import plain_errors
 from gan_common.data import array_stream, image_stream, load_images
 from gan_common.evaluation import Evaluator
-from gan_common.gan import GANSettings, Regulariser
+from gan_common.gan import GANSettings, Regulariser, check_settings
 from gan_common.losses import AdversarialLoss, LossName, feature_matching
 from gan_common.models import build_networks
 from gan_common.presets import CIFAR10_PRESETS
@@ -34,7 +34,7 @@ class Settings(GANSettings):
     """
 
     data: str = "fashion-mnist-sample"
-    """A folder, zip, parquet file, save_to_disk folder, Hub dataset id or bundled sample."""
+    """The images: a folder, an archive, a parquet or NumPy file, a Hub dataset id or a bundled sample."""
     embedding_column: str | None = None
     """Condition on the vectors in this column, in place of the classes."""
     image_size: int = 32
@@ -76,6 +76,7 @@ class Settings(GANSettings):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
+    check_settings(cfg, run)  # before any time goes into the data
     adversarial = AdversarialLoss(cfg.loss, cfg.label_smoothing)
     regulariser = Regulariser(cfg)  # augmentation and gradient penalties, which are off unless a flag asks for them
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gan_common import plain_errors
 from gan_common.data import image_stream, load_images
 from gan_common.evaluation import Evaluator
-from gan_common.gan import GANSettings, Regulariser
+from gan_common.gan import GANSettings, Regulariser, check_settings
 from gan_common.losses import AdversarialLoss, LossName
 from gan_common.models import build_networks
 from gan_common.presets import DCGAN_PRESETS
@@ -33,7 +33,7 @@ class Settings(GANSettings):
     """
 
     data: str = "fashion-mnist-sample"
-    """A folder, zip, parquet file, save_to_disk folder, Hub dataset id or bundled sample."""
+    """The images: a folder, an archive, a parquet or NumPy file, a Hub dataset id or a bundled sample."""
     image_size: int = 32
     """32, 64, 128 or 256. Images are cropped to a square and resized."""
     width: Count = 32
@@ -60,6 +60,7 @@ class Settings(GANSettings):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
+    check_settings(cfg, run)  # before any time goes into the data
     adversarial = AdversarialLoss(cfg.loss, cfg.label_smoothing)
     regulariser = Regulariser(cfg)  # augmentation and gradient penalties, which are off unless a flag asks for them
 

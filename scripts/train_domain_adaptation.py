@@ -90,9 +90,11 @@ def main(cfg: Settings) -> None:
     image_size = cfg.image_size or (32 if is_small else 224)
     augment = cfg.augment or ("digits" if is_small else "photos")
 
-    domains = load_domains(cfg, image_size, cfg.batch_size)
-    if domains.target is None and cfg.method != "source-only":
+    if cfg.source and not cfg.target and cfg.method != "source-only":
         raise UserError(f"--method {cfg.method} needs a --target. Pass one, or use --method source-only.")
+    run.check_sizes(lambda: Classifier(["a", "b"], cfg.backbone, width=cfg.width), (1, image_size, image_size))
+
+    domains = load_domains(cfg, image_size, cfg.batch_size)
     flip, warp = augment == "photos", WARPS.get(augment)
     sources = [
         image_stream(part.data, flip=flip, warp=warp, rows=part.rows, paired_with=part.labels, batch_size=size)

@@ -23,7 +23,7 @@ class Settings(EvalSettings, RunSettings):
     """Train a small GAN on 32 px images. Each field is a flag, and its docstring is the flag's help."""
 
     data: str = "fashion-mnist-sample"
-    """A folder, zip, parquet file, save_to_disk folder, Hub dataset id or bundled sample."""
+    """The images: a folder, an archive, a parquet or NumPy file, a Hub dataset id or a bundled sample."""
     latent_dim: int = 64
     """Length of the noise vector."""
     lr: float = 2e-3

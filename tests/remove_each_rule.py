@@ -30,7 +30,7 @@ BREAKAGES = [
     ("4: running statistics stay on their process", "training/running_statistics.py", "if layout.processes > 1:", "if False:", layout("2x1", "own/habits")),
     ("5: the other player is not frozen", "training/game.py", "_require_grad(frozen, False)", "pass", layout("1x4")),
     ("5: a turn thaws frozen parameters", "training/game.py", "if each.requires_grad and each not in own", "if each not in own", "test_turns.py"),
-    ("6: the shared pass goes round DDP", "training/player.py", "self.model(*inputs)", "self.network(*inputs)", layout("2x1")),
+    ("6: the shared pass goes round DDP", "training/player.py", "(self.model if self._fits_ddp() else self.network)(*inputs)", "self.network(*inputs)", layout("2x1")),
     ("7: sources weigh the same", "losses.py", "weight * _widen(loss)", "sum(weights) / len(weights) * _widen(loss)", layout("1x1", "edited/in-process")),
     ("8: the players share a loss scale", "training/updater.py", "torch.amp.GradScaler(device.type, enabled=fp16)", 'globals().setdefault("scaler", torch.amp.GradScaler(device.type, enabled=fp16))', "test_two_ranks.py"),
     ("8: losses stay in half precision", "losses.py", "values.to(torch.promote_types(values.dtype, torch.float32))", "values", "test_losses.py"),

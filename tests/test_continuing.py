@@ -101,6 +101,7 @@ def test_a_finished_run_says_so_and_is_left_alone(checkpoints, flags, capsys):
 
 def test_a_run_that_starts_again_takes_the_new_schedule(flags):
     for steps in (2, 6):
+        shutil.rmtree("again/export", ignore_errors=True)  # as if it had been killed
         train(train_dcgan, f"{flags} --output-dir again --checkpoint-every 0 --steps {steps}")
     train(train_dcgan, f"{flags} --output-dir whole")
     assert training_rows("again") == training_rows("whole")

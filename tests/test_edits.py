@@ -330,3 +330,62 @@ def test_a_logged_value_and_a_pinned_fact_survive_resuming():
         again.run.pin("dataset", {"version": (1, 3)})
     next(again.run.steps())
     assert again.D.logged("loss") == t.D.logged("loss") == pytest.approx(metrics("run")[-1]["train/d_loss"])
+
+
+@pytest.mark.parametrize("edit", [lambda net: net.eval(), lambda net: net[0].requires_grad_(False)])
+def test_modes_and_frozen_layers_survive_resuming(edit, capsys):
+    def run(*launches):
+        for steps in launches:
+            reset_accelerate()
+            torch.manual_seed(0)
+            t = toy(
+                discriminator=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), steps=steps, output_dir=str(launches)
+            )
+            for batch in t.batches():
+                t.play(t.D, batch, lambda micro, t=t: (t.D(micro.real) - micro.real).square().mean())
+                if t.run.step_number == 1:
+                    edit(t.D.network)
+            t.run.finish(t.D)
+        assert ("takes its turn in eval mode" in capsys.readouterr().err) != t.D.network.training
+        return weights(t.D)
+
+    assert_identical(run(2, 4), run(4))
+
+
+@pytest.mark.parametrize(("call", "message"), [("zero_grad", "Remove the zero_grad"), ("step", "Remove the step")])
+def test_the_optimizer_calls_of_a_plain_loop_are_refused(call, message):
+    t = toy(accumulation_steps=2)
+    with pytest.raises(UserError, match=message):
+        t.play(t.D, next(t.batches()), lambda micro: getattr(t.D.optimizer, call)() or t.D(micro.real).mean())
+
+
+def test_parameters_that_no_optimizer_holds_are_named(capsys):
+    t, pair = toy(), nn.ModuleDict({"there": nn.Linear(1, 1), "back": nn.Linear(1, 1)})
+    t.run.track(P=Player(pair, torch.optim.Adam(pair.there.parameters()), t.accelerator))
+    next(t.run.steps())
+    assert "No optimizer holds P.back.weight, P.back.bias," in capsys.readouterr().err
+
+
+def test_extending_a_run_keeps_its_horizon_and_warns_of_a_torch_scheduler(capsys):
+    for steps in (2, 3):
+        reset_accelerate()
+        t = toy(steps=steps)
+        t.run.track(scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(t.D.optimizer, t.run.horizon))
+        play_d(t)
+        t.run.finish(t.D)
+        assert t.run.horizon == 2 and ("a cosine rises again" in capsys.readouterr().err) == (steps == 3)
+
+
+@pytest.mark.parametrize("after_the_turn", [True, False])
+def test_breaking_out_of_the_loop_logs_and_saves_the_last_step_that_was_played(after_the_turn):
+    t = toy(steps=9)
+    for batch in t.batches():
+        if t.run.step_number == 4:
+            break
+        t.play(t.D, batch, lambda micro: t.D(micro.real).mean())
+        if t.run.step_number == 3 and after_the_turn:
+            break
+    t.run.finish(t.D)
+    step, state = load_newest_checkpoint(Path("run/checkpoints"))
+    assert step == config("run/export")["step"] == metrics("run")[-1]["step"] == 3
+    assert_identical(state["D"]["network"], exported("run"))

@@ -164,11 +164,41 @@ def test_predict_labels_images_with_an_own_classifier():
         TrainedModel.from_pretrained("run", network=classifier).sample()
 
 
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both = nn.ModuleDict({"there": nn.Linear(3, 2), "back": nn.Linear(2, 3)})
+
+    def forward(self, x):
+        return self.both.back(self.both.there(x))
+
+
+def test_each_half_of_a_player_is_checked():
+    t = trained(Pair(), z=normal(3))
+    t.run.finish(t.G.for_inference().both.back)
+    wrong = nn.Linear(2, 3)
+    wrong.register_forward_hook(lambda layer, inputs, output: -output)
+    load_export("run", nn.Linear(2, 3))
+    with pytest.raises(UserError, match="outputs are off"):
+        load_export("run", wrong)
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_an_export_names_the_classes_that_were_trained_on_or_none(is_served, pictures):
+    t, other, digits = toy(), load_images(pictures, 8), load_images("uci-digits-test", 8)
+    t.run.track(other=other, digits=digits)
+    pairs = image_stream(digits, paired_with=digits.labels if is_served else None)
+    for step in t.run.steps():
+        step.batch(pairs=pairs, others=image_stream(other))
+    t.run.finish(t.G)
+    assert config("run/export")["data"]["classes"] == (list("0123456789") if is_served else None)
+
+
 def test_a_part_of_a_player_is_checked_if_it_is_given_an_example(capsys):
     t = trained(nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2)), z=normal(3))
     t.run.export("unchecked", t.G.network[1])
     assert "example=" in capsys.readouterr().err
-    t.run.finish(t.G.network[0], example=[torch.tensor([[0.123456, 0, 0]])])
+    t.run.finish(t.G.network[0], example=torch.tensor([[0.123456, 0, 0]]))
     assert "123456" not in Path("run/export/config.json").read_text()
     load_export("run", nn.Linear(3, 2))
     assert not capsys.readouterr().err

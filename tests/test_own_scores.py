@@ -73,6 +73,7 @@ def test_scores_are_printed_logged_summarised_compared_and_keep_their_best(capsy
 
 def test_a_run_that_starts_again_forgets_all_its_scores():
     scored_run(SCORES, steps=3, checkpoint_every=0)
+    Path("run/export/config.json").unlink()  # as if it had been killed
     scored_run({"miou": [0.1] * 4, "error": [90] * 4}, steps=4, checkpoint_every=0)
     assert [config(f"run/export/{each}")["score"]["value"] for each in ("best", "best-val-error")] == pytest.approx(
         [0.1, 90]
@@ -177,6 +178,23 @@ def test_other_sizes_and_a_doubtful_range_are_said(quick_extractor, capsys):
     frechet_distance(wide_images(0) / 255, wide_images(1)[..., :8])
     warned = capsys.readouterr().err
     assert "Images of 12 x 8 are scored against images of 8 x 8" in warned and "If they are in [0, 1]" in warned
+
+
+@pytest.mark.parametrize(("scale", "shift", "warning"), [(1 / 127.5, -1, False), (1 / 255, 0, True), (1.0, 0, True)])
+def test_generated_images_in_another_range_are_said(scale, shift, warning, quick_extractor, capsys):
+    FrechetScore(EvalSettings(), toy().run, wide_images(0)).report(wide_images(1), through=lambda x: x * scale + shift)
+    assert ("read as being in [-1, 1]" in capsys.readouterr().err) == warning
+
+
+def test_images_that_are_not_finite_get_no_score(quick_extractor):
+    score = FrechetScore(EvalSettings(), toy().run, wide_images(0))
+    assert math.isnan(score.report(wide_images(1), through=lambda images: images * math.nan).value)
+
+
+def test_batch_norm_in_train_mode_is_refused_in_validation():
+    t = toy(discriminator=nn.BatchNorm1d(4))
+    with pytest.raises(UserError, match="for_inference"):
+        validate(t.run, torch.ones(8, 4), t.D)
 
 
 def test_resnet_features_keep_the_shape_of_a_wide_image():

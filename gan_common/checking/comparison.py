@@ -16,8 +16,9 @@ from gan_common.checking.trial import Trial
 from gan_common.run.tracked import PER_PROCESS
 from gan_common.storage.checkpoints import load_checkpoint
 
-# Rounding stays far below these, and a real fault lands far above.
-_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3}
+# Rounding stays far below these, and a real fault lands far above. In float32, one ReLU whose input rounds to the
+# other side of 0 can move a gradient by a thousandth.
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-2}
 
 Path = tuple[str, ...]  # the keys that lead to a value in the state
 
@@ -62,7 +63,7 @@ def state_after(trial: Trial, step: int, *, with_exports: bool = False) -> dict[
     for file in trial.run_folder.glob("export/**/model.safetensors") if with_exports else ():
         owner = file.parent.relative_to(trial.run_folder).as_posix()
         values |= {(owner, name): each.double() for name, each in load_file(file).items() if "/best" not in owner}
-    return {path: each for path, each in values.items() if each.numel()}
+    return {path: each for path, each in values.items() if each.numel() and path[1:2] != ("signatures",)}
 
 
 def _counts(path: Path, gradients_only: bool) -> bool:

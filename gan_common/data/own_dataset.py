@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from gan_common.messages import UserError
+from gan_common.processes import STOP_SIGNALS
 from gan_common.training.streams import Draw, Stream
 
 
@@ -66,7 +67,7 @@ def _stop_workers(reference: weakref.ref[Any]) -> None:
 
 def _ignore_stop_signals(worker: int) -> None:
     """Launchers and schedulers signal every process, and the workers must last until the run has saved."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -2,7 +2,7 @@
 
 from gan_common.evaluation.adaptation import AdaptationEvaluator
 from gan_common.evaluation.evaluator import Evaluator
-from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, frechet_distance
+from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, check_scoring, frechet_distance
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import fixed_subset
 from gan_common.evaluation.metrics import feature_distance
@@ -16,6 +16,7 @@ __all__ = [
     "FixedInputs",
     "FrechetResult",
     "FrechetScore",
+    "check_scoring",
     "feature_distance",
     "fixed_subset",
     "frechet_distance",

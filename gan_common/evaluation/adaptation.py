@@ -24,7 +24,8 @@ _FOR_BATCH_NORM, _AT_ONCE = 1024, 64
 class AdaptationEvaluator:
     """Accuracies and pictures of a classifier on its sources and its target. Every process calls every method.
 
-    Making it logs a grid of each domain.
+    Making it logs a grid of each domain. Scores that are asked for in a step are taken at its end, as
+    `Run.evaluation` describes.
 
     Args:
         run: The run to report to.
@@ -37,6 +38,7 @@ class AdaptationEvaluator:
         self._run, self._domains, self._task = run, domains, task
         name = run.evaluator_name(name)
         self._prefix, self._suffix = (f"{name}/", f"_{name}") if name else ("", "")
+        self._ask_for_scores = run.evaluation(self._log_scores)
         parts = {f"source_{index}": part for index, part in enumerate(domains.sources)} | {"target": domains.target}
         for domain, part in parts.items():
             if part:
@@ -49,33 +51,33 @@ class AdaptationEvaluator:
 
     def log_scores(self) -> None:
         """Report accuracies and the distance between the domains' features, and log pictures of both."""
+        self._ask_for_scores()
+
+    def _log_scores(self) -> None:
         run, domains = self._run, self._domains
-        with run.aside():
-            network = self.classifier()
-            held_out = {
-                index: self._confusion(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
-            }
-            test = self._confusion(network, domains.test) if domains.test else None
-            if any(each is not None and np.isnan(each).any() for each in (*held_out.values(), test)):
-                warn(f"At step {run.step_number} the classifier's outputs are not finite. Try a lower learning rate.")
-                self._report_accuracy("target" if domains.test else "source", math.nan)
-                return
-            if held_out:
-                run.log(
-                    {f"eval/{self._prefix}source_{index}_accuracy": _accuracy(each) for index, each in held_out.items()}
-                )
-                sources = np.sum(list(held_out.values()), axis=0)
-                self._report_accuracy("source", _accuracy(sources))
-            if test is not None:
-                self._report_accuracy("target", _accuracy(test))
-                run.log({f"eval/{self._prefix}target_samples": int(test.sum())})
-                self._log_classes("target", test)
-            elif held_out:
-                self._log_classes("source", sources)
-            if domains.target:
-                self._compare_features(
-                    self._features(network, domains.sources), self._features(network, [domains.target])
-                )
+        network = self.classifier()
+        held_out = {
+            index: self._confusion(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
+        }
+        test = self._confusion(network, domains.test) if domains.test else None
+        if any(each is not None and np.isnan(each).any() for each in (*held_out.values(), test)):
+            warn(f"At step {run.step_number} the classifier's outputs are not finite. Try a lower learning rate.")
+            self._report_accuracy("target" if domains.test else "source", math.nan)
+            return
+        if held_out:
+            run.log(
+                {f"eval/{self._prefix}source_{index}_accuracy": _accuracy(each) for index, each in held_out.items()}
+            )
+            sources = np.sum(list(held_out.values()), axis=0)
+            self._report_accuracy("source", _accuracy(sources))
+        if test is not None:
+            self._report_accuracy("target", _accuracy(test))
+            run.log({f"eval/{self._prefix}target_samples": int(test.sum())})
+            self._log_classes("target", test)
+        elif held_out:
+            self._log_classes("source", sources)
+        if domains.target:
+            self._compare_features(self._features(network, domains.sources), self._features(network, [domains.target]))
 
     def _source_batches(self) -> Iterator[list[Tensor]]:
         for part in self._domains.sources:

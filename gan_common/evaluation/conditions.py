@@ -1,46 +1,56 @@
 """Whether a conditional generator obeys its conditions: a grid to look at, and a probe to count with."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
-from torch import Tensor, nn
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
-from gan_common.data import ImageSet
+from gan_common.data import ImageSet, matching_name
 from gan_common.evaluation.items import fixed_subset
+from gan_common.evaluation.names import font_file, legible_names
 from gan_common.evaluation.pictures import picture_grid
-from gan_common.training import generate, keyed_rng
+from gan_common.training import keyed_rng
 
 _COLUMNS = 8
 _MOST_CLASSES = 100
 _EMBEDDING_ROWS = 10
-_NAME_WIDTH = 72
-_MARGIN = 2
+_FONT_SIZE = 12
+_MARGIN = 4
 _HELD_OUT_SHARE = 0.2
 _RIDGE = 0.1
 
 
-def conditional_grid(generator: nn.Module, noise: list[Tensor], data: ImageSet, conditions: np.ndarray) -> Image.Image:
-    """A row for each class, or for the embeddings of a few images. Every row has the same noise."""
+def conditional_grid(
+    make_images: Callable[[list[Any]], Tensor], noise: list[Tensor], data: ImageSet, conditions: np.ndarray
+) -> Image.Image:
+    """A row for each class, or for the embeddings of a few images. Every row has the same noise.
+
+    `make_images` takes a list with the generator's arguments for each image.
+    """
     by_class = conditions.ndim == 1
     candidates = np.arange(len(data)) if by_class else fixed_subset(len(data), 1000)
     distinct = candidates[np.unique(conditions[candidates], axis=0, return_index=True)[1]]
     rows = distinct[:_MOST_CLASSES] if by_class else np.sort(distinct)[:_EMBEDDING_ROWS]
-    noise, tiles = [each[:_COLUMNS] for each in noise], []
-    device, dtype = noise[0].device, torch.get_default_dtype()
-    for row in rows:
-        condition = torch.tensor(conditions[[row] * _COLUMNS], device=device, dtype=None if by_class else dtype)
-        tiles += [torch.tensor(data.images[[row]]) / 127.5 - 1, generate(generator, [*noise, condition]).float().cpu()]
-    grid = picture_grid(torch.cat(tiles), _COLUMNS + 1)
+    noise = [each[:_COLUMNS].cpu() for each in noise]
+    inputs = [
+        [*(each[column] for each in noise), np.array(conditions[row])] for row in rows for column in range(_COLUMNS)
+    ]
+    generated = make_images(inputs).float().unflatten(0, (len(rows), _COLUMNS))
+    real = torch.tensor(data.images[rows]) / 127.5 - 1
+    grid = picture_grid(torch.cat([real[:, None], generated], dim=1).flatten(0, 1), _COLUMNS + 1)
     caption = "The first column is real, and the others are generated for its " + (
         "class." if by_class else "embedding."
     )
     if by_class and len(rows) < len(distinct):
         caption += f" These are the first {len(rows)} of {len(distinct)} classes."
     if data.classes and data.labels is not None:
-        names = [data.classes[label] if label >= 0 else "" for label in data.labels[rows]]
-        grid, caption = _with_row_names(grid, names), f"{caption} Rows: {', '.join(names)}"
+        labels, legible = data.labels[rows], legible_names(data.classes)
+        grid = _with_row_names(grid, [legible[label] if label >= 0 else "" for label in labels])
+        caption += " Rows: " + ", ".join(matching_name(data.classes[label]) if label >= 0 else "" for label in labels)
     grid.info["caption"] = caption
     return grid
 
@@ -65,9 +75,10 @@ class LinearProbe:
 
 
 def _with_row_names(grid: Image.Image, names: list[str]) -> Image.Image:
-    named = Image.new("RGB", (grid.width + _NAME_WIDTH, grid.height), "white")
+    font = ImageFont.truetype(font_file(), _FONT_SIZE)
+    width = math.ceil(max(map(font.getlength, names))) + 2 * _MARGIN
+    named = Image.new("RGB", (grid.width + width, grid.height), "white")
     for row, name in enumerate(names):
-        middle = (row + 0.5) * grid.height / len(names)
-        ImageDraw.Draw(named).text((_MARGIN, middle - 6), " ".join(name.split()), "black")
-    named.paste(grid, (_NAME_WIDTH, 0))
+        ImageDraw.Draw(named).text((_MARGIN, (row + 0.5) * grid.height / len(names)), name, "black", font, anchor="lm")
+    named.paste(grid, (width, 0))
     return named

@@ -13,8 +13,9 @@ from gan_common.evaluation.conditions import LinearProbe, conditional_grid
 from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.pictures import picture_grid
+from gan_common.evaluation.validation import validate
 from gan_common.run import Run
-from gan_common.training import EMA, Player, Stream, generate, repeatable
+from gan_common.training import EMA, Player, Stream, generate
 
 _IN_A_GRID = 64
 _FOR_BATCH_NORM = 1024
@@ -23,7 +24,8 @@ _FOR_BATCH_NORM = 1024
 class Evaluator:
     """Scores and pictures of a generator. Every process calls every method.
 
-    Making it fetches the feature extractor and logs a grid of the real images.
+    Making it fetches the feature extractor and logs a grid of the real images. Grids and scores that are asked for
+    in a step are made at its end, as `Run.evaluation` describes.
 
     Args:
         settings: How to score.
@@ -52,36 +54,36 @@ class Evaluator:
         self._statistics_inputs = self._inputs(_FOR_BATCH_NORM, conditions, "statistics")
         self._probe: LinearProbe | None = None
         self._suffix = f"_{self._score.name}" if self._score.name else ""
+        self._ask_for_samples, self._ask_for_score = run.evaluation(self._log_samples), run.evaluation(self._log_score)
         run.log({f"samples/real{self._suffix}": picture_grid(self._score.real_images(_IN_A_GRID))})
 
     def generator(self) -> nn.Module:
         """A copy of the generator as it is now, in eval mode, with BatchNorm's statistics measured for its weights."""
         return self._ema.for_inference(self._statistics_inputs)
 
-    @torch.no_grad()
     def log_samples(self) -> None:
         """Log a grid made from the same noise each time, with a row for each of some conditions if there are any."""
-        run = self._run
-        with run.aside(), repeatable(run.accelerator.device, "grid"):
-            if run.accelerator.is_main_process:
-                generator = self.generator()
-                if self._conditions is not None and isinstance(self._data, ImageSet):
-                    noise = self._inputs(_IN_A_GRID, None).chunk(0)
-                    grid = conditional_grid(generator, noise, self._data, self._conditions)
-                else:
-                    grid = picture_grid(generate(generator, self._inputs(_IN_A_GRID, self._conditions).chunk(0)))
-                run.log({f"samples/generated{self._suffix}": grid})
+        self._ask_for_samples()
 
     def log_score(self) -> None:
         """Report the Frechet distance and how well conditions are obeyed, and keep the generator if it is the best."""
-        if not self._score.is_on:
-            return
-        with self._run.aside():
-            generator = self.generator()
-            result = self._score.report(self._scored_inputs, through=partial(generate, generator), keep_best=generator)
-            labels = self._data.labels if isinstance(self._data, ImageSet) and self._conditions is not None else None
-            if result and labels is not None and labels.min() >= 0 and self._run.accelerator.is_main_process:
-                self._report_obedience(result, labels)
+        if self._score.is_on:
+            self._ask_for_score()
+
+    def _log_samples(self) -> None:
+        make_images = partial(validate, self._run, measure=partial(generate, self.generator()))
+        if self._conditions is not None and isinstance(self._data, ImageSet):
+            grid = conditional_grid(make_images, self._inputs(_IN_A_GRID, None).chunk(0), self._data, self._conditions)
+        else:
+            grid = picture_grid(make_images(self._inputs(_IN_A_GRID, self._conditions)))
+        self._run.log({f"samples/generated{self._suffix}": grid})
+
+    def _log_score(self) -> None:
+        generator = self.generator()
+        result = self._score.report(self._scored_inputs, through=partial(generate, generator), keep_best=generator)
+        labels = self._data.labels if isinstance(self._data, ImageSet) and self._conditions is not None else None
+        if result and labels is not None and labels.min() >= 0 and self._run.accelerator.is_main_process:
+            self._report_obedience(result, labels)
 
     def _report_obedience(self, result: FrechetResult, labels: np.ndarray) -> None:
         """How often a probe that was fitted on the real images gives a sample the class that it was asked for."""

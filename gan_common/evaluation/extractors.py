@@ -4,6 +4,7 @@ import hashlib
 import io
 import pickle
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gan_common.files import cache_folder
+from gan_common.files import WriteError, cache_folder, refuse_a_failed_download
 from gan_common.messages import UserError, first_line
 from gan_common.models.pretrained import ResNetFeatures
 
@@ -60,7 +61,9 @@ def extractor_name(asked: str, inception_weights: str | None, earlier: str | Non
 
 def load_extractor(name: str, inception_weights: str | None, device: torch.device) -> Extractor:
     # One process downloads while the others wait. Building a network draws from the global generator.
-    with FileLock(cache_folder("features") / "download.lock"), torch.random.fork_rng(devices=[]):
+    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        with suppress(WriteError, OSError):  # the weights have caches of their own, so ours may be read-only
+            stack.enter_context(FileLock(cache_folder("features") / "download.lock"))
         return _inception(inception_weights, device) if name == "inception" else _resnet18(device)
 
 
@@ -68,6 +71,8 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
     from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
 
     remedy = f"Download {URL_INCEPTION_V3} and pass it as --inception-weights FILE, or use --fid-features resnet18."
+    if file is not None:
+        refuse_a_failed_download(Path(file).expanduser())
     try:
         if file is None:
             weights = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, map_location="cpu", weights_only=True)

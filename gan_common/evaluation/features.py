@@ -1,26 +1,31 @@
 """Features of many images, extracted by all processes together. Those of an ImageSet are cached by content."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor
-from gan_common.evaluation.items import Chunks, shared_rows
+from gan_common.evaluation.inputs import CHUNK
+from gan_common.evaluation.items import Chunks, Sharing, shared_rows
 from gan_common.evaluation.pictures import to_uint8
-from gan_common.files import cache_folder, digest, write_atomically
-from gan_common.messages import UserError, warn
+from gan_common.files import WriteError, cache_folder, digest, write_atomically
+from gan_common.messages import UserError, first_line, warn
 from gan_common.processes import on_main
+from gan_common.training.inference import in_pieces
 from gan_common.training.streams import repeatable
 
 _FORMAT_VERSION = 1
+_MOST_CACHED_BYTES = 2 * 10**9
 _BEYOND_THE_RANGE = 1.5  # resizing may overshoot [-1, 1] a little, and ImageNet's normalisation reaches 2.1
 
 
@@ -33,19 +38,29 @@ class Images:
     through: Callable[[Any], Tensor] | None
     device: torch.device
     size: tuple[int, ...] = field(default=(), init=False)  # height and width, once a chunk has been read
+    low: float = field(default=math.inf, init=False)  # of the floats whose features this process has extracted
+    high: float = field(default=-math.inf, init=False)
 
     @property
     def chunks(self) -> Chunks:
         return Chunks(self.items, self.device, self.rows)
 
-    def pixels(self, chunk: Any) -> Tensor:
-        return to_uint8(self._images(chunk))
+    def extract(self, extractor: Extractor, chunk: Any) -> Tensor:
+        """An image that is not finite has no pixels, and so gets features that are not finite."""
+        images = self._images(chunk)
+        features = extractor(to_uint8(images))
+        if not images.is_floating_point():
+            return features
+        low, high = (float(each) for each in images.aminmax())
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        return features.where(images.isfinite().flatten(1).all(1, keepdim=True), math.nan)
 
     @torch.no_grad()
-    def first_pixels(self, *, are_generated: bool) -> Tensor:
+    def first_pixels(self, *, are_generated: bool, most_rows: int = CHUNK) -> Tensor:
         """The first chunk. A generator's values may be anywhere, but stored images show which range they are in."""
         with repeatable(self.device, "chunk", 0):
-            images = self._images(self.chunks.read(0))
+            rows = min(self.chunks.count, CHUNK)
+            images = in_pieces(self._images, self.chunks.read(0), rows, most_rows, ("chunk", 0))
         if images.is_floating_point() and not (are_generated or isinstance(self.items, ImageSet)):
             low, high = (float(each) for each in images.aminmax())
             advice = f"Images to score must be uint8 or in [-1, 1], and these run from {low:.2f} to {high:.2f}."
@@ -55,29 +70,21 @@ class Images:
                 warn(f"{advice} If they are in [0, 1], pass through=lambda images: 2 * images - 1.", once=True)
         return to_uint8(images)
 
-    def features(self, accelerator: Accelerator, extractor: Extractor) -> Tensor:
+    def features(self, sharing: Sharing, extractor: Extractor) -> Tensor:
         """On the main process."""
 
         def extract() -> Tensor:
-            return shared_rows(accelerator, self.chunks, lambda chunk: extractor(self.pixels(chunk)))
+            return shared_rows(sharing, self.chunks, partial(self.extract, extractor))
 
         data = self.items
         if not isinstance(data, ImageSet) or self.through or self.rows is None:
             return extract()
         name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, self.rows.tolist(), extractor.weights)
-        file, cached = cache_folder("features") / f"{name}.safetensors", {}
-
-        def read_cache() -> bool:
-            try:
-                cached.update(load_file(file))
-            except (OSError, SafetensorError):
-                return False
-            return True
-
-        if on_main(read_cache):
-            return cached.get("features", torch.empty(0))
+        cached = _read_cache(name) if sharing.accelerator.is_main_process else torch.empty(0)
+        if on_main(lambda: cached is not None) and cached is not None:
+            return cached
         features = extract()
-        on_main(lambda: write_atomically(file, save({"features": features}, {"format_version": str(_FORMAT_VERSION)})))
+        on_main(lambda: _write_cache(name, features))
         return features
 
     def _images(self, chunk: Any) -> Tensor:
@@ -96,3 +103,27 @@ class Images:
             )
         self.size = tuple(images.shape[2:])
         return images
+
+
+def _read_cache(name: str) -> Tensor | None:
+    try:
+        file = cache_folder("features") / f"{name}.safetensors"
+        features = load_file(file)["features"].clone()  # the file may be removed while the run goes on
+    except (OSError, SafetensorError, WriteError):
+        return None
+    with suppress(OSError):
+        file.touch()
+    return features
+
+
+def _write_cache(name: str, features: Tensor) -> None:
+    """The files that have gone longest without use make room. A cache that can't be written costs only time."""
+    try:
+        folder, total = cache_folder("features"), features.nbytes
+        for file in sorted(folder.glob("*.safetensors"), key=lambda file: -file.stat().st_mtime):
+            if (total := total + file.stat().st_size) > _MOST_CACHED_BYTES:
+                file.unlink()
+        content = save({"features": features}, {"format_version": str(_FORMAT_VERSION)})
+        write_atomically(folder / f"{name}.safetensors", content)
+    except (OSError, WriteError) as error:
+        warn(f"The real images' features are not cached. {first_line(error)}", once=True)

@@ -1,9 +1,11 @@
 """The Frechet distance between two sets of images: once, or as a run's score."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
@@ -11,15 +13,19 @@ from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor, extractor_name, load_extractor
 from gan_common.evaluation.features import Images
 from gan_common.evaluation.inputs import FixedInputs
-from gan_common.evaluation.items import fixed_subset
+from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.limits import Limits
+from gan_common.memory import require_memory
 from gan_common.messages import UserError, warn
 from gan_common.processes import from_all, on_main, wait_patiently
 from gan_common.run import Run, option
 from gan_common.storage.state import state_digest
 
 Features = Literal["auto", "inception", "resnet18"]
+
+_DARK, _FAR_OUTSIDE = 64, 32  # a pixel's value, and a generator's
+_BYTES_PER_FEATURE = 12  # as float32, and again as float64 for the covariance
 
 
 @dataclass(kw_only=True)
@@ -78,6 +84,7 @@ class FrechetScore:
         name: str = "",
         generated_samples: int | None = None,
     ) -> None:
+        check_scoring(settings, generated_samples or 0)
         self.name = run.evaluator_name(name)
         """The name that it was given, with a number if another evaluator had taken that."""
         self.real_rows = fixed_subset(len(real), settings.eval_real_samples or settings.eval_samples)
@@ -126,14 +133,16 @@ class FrechetScore:
         with run.aside():
             rows = None if isinstance(images, FixedInputs) else fixed_subset(len(images), self._most)
             scored = Images(images, rows, through, run.accelerator.device)
-            protocol = self._pin(extractor, scored.chunks.count)
+            _require_two(scored.chunks.count)
             if through is None:
                 scored.first_pixels(are_generated=False)  # checks their range
             if self._real_features is None:
-                self._real_features = self._real.features(run.accelerator, extractor)
-            features, real = scored.features(run.accelerator, extractor), self._real_features
+                self._real_features = self._real.features(Sharing.of(run), extractor)
+            features, real = scored.features(Sharing.of(run), extractor), self._real_features
             _compare_sizes(scored, self._real)
+            _judge_range(scored, self._some_real)
             value = on_main(lambda: feature_distance(features, real))
+            protocol = self._pin(extractor, scored.chunks.count)  # only now, so that counts which fail may be lowered
             counts = f"{protocol['generated_samples']:,} generated and {protocol['real_samples']:,} real images"
             about = f"{extractor.title} from {counts}"
             name = self._prefix + extractor.key.removeprefix("eval/")
@@ -142,7 +151,6 @@ class FrechetScore:
         return FrechetResult(value, features, real)
 
     def _pin(self, extractor: Extractor, count: int) -> dict[str, Any]:
-        _require_two(count)
         protocol, real = extractor.protocol(count, len(self.real_rows)), self._real.items
         # Reading a whole dataset would take as long as scoring it, so its first chunk stands for it.
         content = real.fingerprint if isinstance(real, ImageSet) else state_digest([len(real), self._some_real])[:32]
@@ -176,13 +184,36 @@ def frechet_distance(
     _compare_sizes(*sets)
     extractor = load_extractor(extractor_name(features, inception_weights, None, device), inception_weights, device)
     wait_patiently()
-    extracted = [each.features(accelerator, extractor) for each in sets]
+    extracted = [each.features(Sharing(accelerator), extractor) for each in sets]
     return on_main(lambda: feature_distance(*extracted))
+
+
+def check_scoring(settings: EvalSettings, generated_samples: int) -> None:
+    """Refuse settings with which no score could be taken. It needs no data, so a script may call it before loading any.
+
+    Args:
+        settings: How to score.
+        generated_samples: How many images will be scored.
+    """
+    if settings.eval_every:
+        name = extractor_name(settings.fid_features, settings.inception_weights, None, torch.device("cpu"))
+        needed = generated_samples * (2048 if name == "inception" else 512) * _BYTES_PER_FEATURE
+        require_memory(needed, f"The features of {generated_samples:,} images", "Lower --eval-samples.")
 
 
 def _require_two(count: int) -> None:
     if count < 2:
         raise UserError("A score needs at least 2 images on each side. Add some, or pass --eval-every 0.")
+
+
+def _judge_range(generated: Images, real_pixels: Tensor) -> None:
+    lacks_darks = 0 <= generated.low < math.inf and real_pixels.min() < _DARK
+    if generated.through and (lacks_darks or _FAR_OUTSIDE < generated.high < math.inf):
+        warn(
+            "The generated images are read as being in [-1, 1], but they are never below 0, or far above 1. If they "
+            "are in another range, rescale them.",
+            once=True,
+        )
 
 
 def _compare_sizes(scored: Images, real: Images) -> None:

@@ -1,6 +1,7 @@
 """Anything that can be evaluated on, read in chunks, and the work on those chunks shared among the processes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from gan_common.data.own_dataset import Seeded, require_map_style
 from gan_common.data.serving import to_unit_range
 from gan_common.evaluation.inputs import CHUNK, FixedInputs
 from gan_common.messages import UserError, first_line
+from gan_common.processes import from_all
+from gan_common.run import Run
+from gan_common.training.inference import in_pieces
 from gan_common.training.streams import keyed_rng, repeatable
 
 
@@ -38,12 +42,12 @@ class Chunks:
         elif rows is not None or size != CHUNK:
             raise UserError("FixedInputs are used whole, in chunks of their own. Give them the count that you want.")
         self._items, self._device = items, device
-        self._rows = np.arange(len(items)) if rows is None else np.asarray(rows)
+        self._rows = range(len(items)) if rows is None else np.asarray(rows)
         self.count, self.size = len(self._rows), size
 
     def read(self, start: int) -> Any:
         """The chunk that begins with the `start`-th chosen row, collated and on the device."""
-        items, rows = self._items, self._rows[start : start + self.size]
+        items, rows = self._items, np.asarray(self._rows[start : start + self.size])
         if isinstance(items, FixedInputs):
             return items.chunk(start // CHUNK)
         if isinstance(items, ImageSet):
@@ -62,18 +66,33 @@ class Chunks:
         return tensor.to(self._device, torch.get_default_dtype() if tensor.is_floating_point() else None)
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """Who does the work of an evaluation, and how much each takes at once."""
+
+    accelerator: Accelerator
+    most_rows: int = CHUNK
+    stop_if_asked: Callable[[], None] = lambda: None
+
+    @classmethod
+    def of(cls, run: Run) -> "Sharing":
+        return cls(run.accelerator, run.inference_rows, run.stop_if_asked)
+
+
 @torch.no_grad()
-def shared_rows(
-    accelerator: Accelerator, chunks: Chunks, compute: Callable[[Any], Any], *, on_all: bool = False
-) -> Any:
+def shared_rows(sharing: Sharing, chunks: Chunks, compute: Callable[[Any], Any], *, on_all: bool = False) -> Any:
     """What `compute` gives for each chunk, joined in order, on the CPU of the main process or `on_all`."""
-    starts, joined = range(0, chunks.count, chunks.size), list[Tensor]()
+    accelerator, starts, joined = sharing.accelerator, range(0, chunks.count, chunks.size), list[Tensor]()
     for round_start in range(0, len(starts), accelerator.num_processes):
+        sharing.stop_if_asked()
         # Past the end a process repeats the last chunk, so that all have something to send. The repeat is dropped.
         start = starts[min(round_start + accelerator.process_index, len(starts) - 1)]
+        rows = min(chunks.size, chunks.count - start)
         with repeatable(accelerator.device, "chunk", start):
-            results, structure = tree_flatten(compute(chunks.read(start)))
-        padded = [_padded(each, min(chunks.size, chunks.count - start), chunks.size) for each in results]
+            computed = in_pieces(compute, chunks.read(start), rows, sharing.most_rows, ("chunk", start))
+        results, structure = tree_flatten(computed)
+        padded = [_padded(each, rows, chunks.size) for each in results]
+        from_all(None)  # a process that has run into trouble ends the work here, before the others wait in gather
         gathered = [each[: chunks.count - starts[round_start]] for each in accelerator.gather(padded)]
         kept = chunks.count if on_all or accelerator.is_main_process else 0
         joined = joined or [torch.empty(kept, *each.shape[1:], dtype=each.dtype) for each in gathered]

@@ -11,18 +11,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-Curve = Sequence[tuple[float, float]]
+from gan_common.evaluation.names import legible_names
+
+Curve = Sequence[tuple[float, float]] | np.ndarray  # points of (x, y)
 
 _MOST_NAMES = 70
 _MOST_NUMBERED_CLASSES = 15
 
 
 def confusion_picture(counts: np.ndarray, classes: Sequence[str], domain: str) -> Image.Image:
-    with _chart(inches=min(4 + len(classes) / 6, 14)) as (axes, picture):
+    names = legible_names(classes) if len(classes) <= _MOST_NAMES else []
+    with _chart(inches=min(4 + len(classes) / 6 + max(map(len, names), default=0) / 12, 16)) as (axes, picture):
         axes.imshow(counts / counts.sum(1, keepdims=True).clip(1), cmap="Blues", vmin=0, vmax=1)
         axes.set(title=f"Confusion on the {domain}", xlabel="predicted", ylabel="true")
-        if len(classes) <= _MOST_NAMES:
-            names = [name[:24] for name in classes]
+        if names:
             axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
             axes.set_yticks(range(len(names)), names, parse_math=False)
         for row, column in np.argwhere(counts) if len(classes) <= _MOST_NUMBERED_CLASSES else ():
@@ -53,7 +55,7 @@ def curves_picture(curves: Mapping[str, Mapping[str, Curve]], x_label: str) -> I
             for run, points in panel.items():
                 style, colour = divmod(runs.index(run), 10)
                 (lines[run],) = axes.plot(
-                    *zip(*points, strict=True),
+                    *np.transpose(points),
                     color=f"C{colour}",
                     linestyle=["-", "--", ":", "-."][style % 4],
                     marker="." if len(points) < 40 else None,

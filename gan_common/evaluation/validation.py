@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gan_common.evaluation.inputs import CHUNK
-from gan_common.evaluation.items import Chunks, shared_rows
+from gan_common.evaluation.items import Chunks, Sharing, shared_rows
 from gan_common.messages import UserError
 from gan_common.run import Run
 
@@ -25,10 +25,11 @@ def validate(
         measure: A function from a chunk of items, which is on the device, to a tensor with a row for each item, or to
             a tuple or dict of such tensors. Call an eval-mode network in it, such as `Player.for_inference` gives.
         rows: The indices of the items to measure. By default, all.
-        chunk_size: How many items to measure at once. With 1, they may differ in size.
+        chunk_size: The most items to measure at once. With 1, they may differ in size. A run with very small
+            micro-batches takes fewer, to stay within the memory that its training needs.
     """
     chunks = Chunks(items, run.accelerator.device, rows, chunk_size)
     if min(chunks.count, chunk_size) < 1:
         raise UserError(f"Can't validate {chunks.count} items in chunks of {chunk_size}. Both must be 1 or more.")
     with run.aside():
-        return shared_rows(run.accelerator, chunks, measure, on_all=True)
+        return shared_rows(Sharing.of(run), chunks, measure, on_all=True)

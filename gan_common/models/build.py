@@ -66,7 +66,10 @@ def build_networks(
     match settings.architecture:
         case "dcgan":
             if has_penalty and settings.d_norm == "batch":
-                warn("Through BatchNorm, a gradient penalty is not per sample. Consider --d-norm group or none.")
+                warn(
+                    "Through BatchNorm, a gradient penalty is not per sample. Consider --d-norm group or none.",
+                    once=True,
+                )
             d_options = (settings.d_norm or ("none" if has_penalty else "batch"), settings.d_spectral_norm)
             networks = (
                 DCGANGenerator(*shape, *g_options, **condition),
@@ -92,4 +95,4 @@ def build_networks(
 def _refuse(settings: NetworkSettings, *names: str) -> None:
     for name in names:
         if getattr(settings, name) not in (None, "none", False):
-            raise UserError(f"--{name.replace('_', '-')} does not apply to {settings.architecture}. Leave it out.")
+            raise UserError(f"--{name.replace('_', '-')} does not apply to {settings.architecture}, so it must be off.")

@@ -1,14 +1,54 @@
-"""Choosing how a run's batch is cut into groups, and saying how they are dealt."""
+"""Whether a run's batch and networks can fit, and how the batch is cut into groups and dealt."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
-from gan_common.messages import say
+from gan_common.memory import require_memory
+from gan_common.messages import UserError, say
 from gan_common.settings.fields import RunSettings
 from gan_common.training.conversion import group_size
 from gan_common.training.layout import Layout, group_for_sources
+
+_INFERENCE_ROWS_PER_TRAINING_ROW = 4  # a pass without gradients keeps no activations
+_BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
+_BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices and noise
+
+
+def inference_rows(settings: RunSettings, accelerator: Accelerator) -> int:
+    """How many samples can be evaluated at once in about the memory that training takes."""
+    micro_batch = math.ceil(settings.batch_size / (accelerator.num_processes * settings.accumulation_steps))
+    return _INFERENCE_ROWS_PER_TRAINING_ROW * micro_batch
+
+
+def require_a_possible_batch(settings: RunSettings, accelerator: Accelerator, values_per_sample: int = 0) -> None:
+    what, fix = f"A batch of {settings.batch_size:,}", "Use a smaller --batch-size."
+    require_memory(settings.batch_size * _BYTES_PER_SAMPLE, what, fix)
+    require_memory(
+        4 * values_per_sample * settings.batch_size / accelerator.num_processes, what, fix, accelerator.device
+    )
+
+
+def require_possible_networks(settings: RunSettings, accelerator: Accelerator, build: Callable[[], Any]) -> None:
+    """They are built on the meta device, which takes no memory and draws no random numbers."""
+    fix = "Make them narrower, or give them smaller inputs."
+    try:
+        with torch.device("meta"):
+            layers = [layer for network in tree_leaves(build()) for layer in network.modules()]
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise UserError(f"The networks would be too large for any machine. {fix}") from error
+    weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False))
+    require_memory(_BYTES_PER_WEIGHT * weights, f"Training networks of {weights:,} weights", fix, accelerator.device)
+    has_groups = any(isinstance(layer, _BatchNorm) and layer.training for layer in layers)
+    Layout(settings.batch_size, settings.norm_group if has_groups else 1, accelerator.num_processes)  # it checks itself
 
 
 def choose_layout(

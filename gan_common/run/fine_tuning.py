@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from gan_common.data import matching_name
 from gan_common.messages import UserError, say, some_of
 from gan_common.models.parts import ClassCode
 from gan_common.run.run import Run
@@ -21,10 +22,14 @@ from gan_common.training.spectral import refit_spectral_norms, spectral_norms
 class FineTuneSettings:
     """Where training starts from."""
 
-    init_from: str | None = location(None, may_move=False)
-    """A run, an export or a state dict to start from. What does not fit starts fresh."""
+    init_from: str | tuple[str, str] | None = location(None, may_move=False)
+    """A run, an export, a state dict, or one each for G and D, to start from. What does not fit starts fresh."""
     freeze: tuple[str, ...] = ()
     """Layers that stay as they are, such as D.main.0 or 'G.main.[0-3]'."""
+
+    @property
+    def init_files(self) -> list[str]:
+        return [self.init_from] if isinstance(self.init_from, str) else list(self.init_from or ())
 
 
 def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> None:
@@ -36,12 +41,13 @@ def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> No
         networks: The networks, under the names that `--freeze` uses for them.
     """
     if settings.init_from and not run.has_trained:
-        saved = read_weights(Path(settings.init_from).expanduser())
+        saved = read_weights([Path(each).expanduser() for each in settings.init_files])
         sections = _match_sections(saved, networks)
         if not sections:
+            own = dict(next(iter(networks.values())).named_parameters())
             raise UserError(
-                f"Nothing in {settings.init_from} fits these networks. It holds {_sample(saved.tensors)}; they have "
-                f"{_sample(dict(next(iter(networks.values())).named_parameters()))}.\n"
+                f"Nothing in {' or '.join(settings.init_files)} fits these networks. It holds "
+                f"{_sample(saved.tensors)}; they have {_sample(own)}.\n"
                 "Build the networks with the architecture and the sizes that it was trained with."
             )
         tensors = {key: each.detach().contiguous() for key, each in saved.tensors.items()}
@@ -85,11 +91,12 @@ def _load(network: nn.Module, saved: SavedWeights, prefix: str) -> str:
     for key, target in (parameters | dict(network.named_buffers())).items():
         source, classes = saved.tensors.get(prefix + plain_key(key)), codes.get(plain_key(key))
         if source is not None and classes and saved.classes and len(source) == len(target):
-            shared = [name for name in classes if name in saved.classes]
-            for name in shared:
-                target[:, classes.index(name)] = source[:, saved.classes.index(name)]
-            if len(shared) < len(classes):
-                notes.append(f"new classes: {some_of([name for name in classes if name not in shared], 10)}")
+            columns = {matching_name(name): column for column, name in enumerate(saved.classes)}
+            for column, name in enumerate(map(matching_name, classes)):
+                if name in columns:
+                    target[:, column] = source[:, columns[name]]
+            if new := [name for name in classes if matching_name(name) not in columns]:
+                notes.append(f"new classes: {some_of(new, 10)}")
         elif source is not None and source.shape == target.shape:
             target.copy_(source)
         elif key in parameters:

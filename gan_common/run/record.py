@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from gan_common.run.recipe import Facts, Recipe, require_same_facts
 from gan_common.run.tracked import Tracked
 from gan_common.run.wandb_log import WandbLog
 from gan_common.settings.fields import RunSettings
-from gan_common.storage.checkpoints import load_newest_checkpoint
+from gan_common.storage.checkpoints import load_newest_checkpoint, save_checkpoint
 from gan_common.storage.export import export_description
 from gan_common.storage.folder import FORMAT_VERSION, RunFolder
 from gan_common.training.layout import Layout
@@ -31,6 +32,7 @@ class Start:
     horizon: int
     has_state: bool  # whether there is a checkpoint of that step
     was_finished: bool = False
+    evaluations_due: Sequence[str] = ()  # at that step, which an earlier launch did not get to
 
 
 class Record:
@@ -50,6 +52,14 @@ class Record:
     def earlier_facts(self) -> Facts:
         return self._earlier_config(sources=None).get("facts", {})
 
+    def horizon(self) -> int:
+        earlier = self._earlier_config(sources=None)
+        return (
+            earlier["schedule_steps"]
+            if any(self.folder.checkpoints.glob("step-*")) and earlier
+            else self._settings.steps
+        )
+
     def has_trained(self) -> bool:
         """Whether the weights will come from the run folder."""
         if not self._settings.output_dir:
@@ -61,7 +71,8 @@ class Record:
         self._claim_folder(tracked.data_paths)
         earlier = self.config = self._earlier_config(tracked.sources)
         require_same_facts(self.folder.path, earlier.get("facts", {}), facts | protocols)
-        self.origin = self._origin(tracked, facts)
+        self.origin = {"script": self._script.stem, "recipe": self._recipe.public(tracked.sources)}
+        self.origin |= tracked.data_for_exports()
         start, state = self._find_start(earlier)
         if start.was_finished:
             return start, state
@@ -77,6 +88,7 @@ class Record:
                 "processes": layout.processes,
                 "micro_batches": len(layout.micro_batches),
                 "group_size": layout.group_size,
+                "inference_rows": tracked.game.inference_rows,
             },
             "schedule_steps": start.horizon,
             "facts": earlier.get("facts", {}) | facts | protocols,
@@ -88,10 +100,9 @@ class Record:
         self.folder.keep_code(code_files(self._script), start.steps_done)
         say(f"Run folder: {self.folder.path}")
         self.wandb.start(self.folder, self.config)
-        history = self.folder.history(start.steps_done)
-        for row in history:  # each launch is a W&B run of its own, with the whole history
-            self.wandb.log(row)
-        self._clock_zero = time.perf_counter() - max((row.get("perf/elapsed_s", 0) for row in history), default=0)
+        for row in self.folder.history(start.steps_done) if self.wandb.is_on else ():
+            self.wandb.log(row)  # each launch is a W&B run of its own, with the whole history
+        self._clock_zero = time.perf_counter() - self.folder.metrics.last_row().get("perf/elapsed_s", 0)
         return start, state
 
     def update_config(self, section: str, name: str, value: dict[str, Any]) -> None:
@@ -100,7 +111,7 @@ class Record:
             self.folder.write_config(self.config)
             self.wandb.update_config(self.config)
 
-    def write(self, step: int, row: dict[str, Any]) -> None:
+    def write(self, step: int, row: dict[str, Any], *, to_wandb: bool = True) -> None:
         numbers = {key: value for key, value in row.items() if not isinstance(value, Image.Image)}
         for key in row.keys() - numbers.keys():
             self.folder.save_picture(key, row[key], step)
@@ -110,8 +121,13 @@ class Record:
             "perf/elapsed_s": time.perf_counter() - self._clock_zero,
         }
         if numbers:
-            self.folder.append(axes | numbers)
-        self.wandb.log(axes | row)
+            self.folder.metrics.add(axes | numbers)
+        if to_wandb:
+            self.wandb.log(axes | row)
+
+    def save_checkpoint(self, step: int, state: State, evaluations_due: list[str]) -> None:
+        self.folder.note_evaluations_due(step, evaluations_due)
+        save_checkpoint(self.folder.checkpoints, step, state, self.config["recipe_hash"])
 
     def stop(self, step: int) -> None:
         if self._settings.checkpoint_every:
@@ -126,7 +142,12 @@ class Record:
         steps, folder = self._settings.steps, self.folder
         if (exported := self._exported_step()) >= steps:
             return self._finished(exported)
-        done, state = load_newest_checkpoint(folder.checkpoints)
+        done, state = load_newest_checkpoint(folder.checkpoints, earlier.get("recipe_hash"))
+        if exported and not done:
+            raise UserError(
+                f"{folder.path} finished {exported} steps and has no checkpoint, so it can't train on, and starting "
+                f"again would wipe its results.\nPass --init-from {folder.path} with a new --output-dir."
+            )
         if done > steps:
             raise UserError(f"{folder.path} is at step {done} already. Pass --steps {done} or more.")
         if done:
@@ -135,10 +156,8 @@ class Record:
             say(f"{folder.path} has no checkpoint: starting it again.")
         horizon = earlier["schedule_steps"] if done else steps
         if horizon != steps:
-            say(
-                f"Learning-rate schedules keep the {horizon} steps that the run began with, then hold their last value."
-            )
-        return Start(done, horizon, has_state=done > 0), state
+            say(f"The built-in schedules keep the {horizon} steps that the run began with, then hold their last value.")
+        return Start(done, horizon, has_state=done > 0, evaluations_due=folder.evaluations_due(done)), state
 
     def _finished(self, steps: int) -> tuple[Start, State]:
         """The last checkpoint is loaded all the same, because the script's lines after the loop are about to run."""
@@ -147,23 +166,11 @@ class Record:
         if self._settings.wandb_artifact:
             say(f"Nothing is logged now. To add the artifact: wandb artifact put --type model {folder.export}")
         with suppress(UserError):
-            done, state = load_newest_checkpoint(folder.checkpoints)
+            done, state = load_newest_checkpoint(folder.checkpoints, self.config.get("recipe_hash"))
             if done == steps:
                 return Start(steps, steps, has_state=True, was_finished=True), state
         warn("It has no checkpoint of its last step, so any code after the loop sees untrained networks.")
         return Start(steps, steps, has_state=False, was_finished=True), {}
-
-    def _origin(self, tracked: Tracked, facts: Facts) -> dict[str, Any]:
-        data = next((facts[name] for name in tracked.data), {})
-        return {
-            "script": self._script.stem,
-            "recipe": self._recipe.public(tracked.sources),
-            "data_fingerprint": data.get("fingerprint"),
-            "data": {
-                "channels": next((each.channels for each in tracked.data.values()), None),
-                "classes": data.get("classes"),
-            },
-        }
 
     def _exported_step(self) -> int:
         return (export_description(self.folder.export) or {}).get("step", 0)

@@ -51,7 +51,7 @@ class Results:
         """Print the summary, give it to W&B, and let go of the run folder."""
         record, folder = self._record, self._record.folder
         best = {each["score"]["key"]: each for each in map(export_description, folder.best_exports()) if each}
-        final, lines, summary = folder.last_row(), [f"\nFinished {step} steps."], dict[str, float]()
+        final, lines, summary = folder.metrics.last_row(), [f"\nFinished {step} steps."], dict[str, float]()
         final = final if final.get("step") == step else {}
         for key in dict.fromkeys([*record.config["scores"], *best]):
             if key in best:
@@ -68,7 +68,7 @@ class Results:
         places = [("last model", folder.export), *(("also", each) for each in folder.named_exports())]
         places += [("best model", each) for each in folder.best_exports()]
         places += [("pictures", folder.samples)] if any(folder.samples.glob("*.png")) else []
-        lines += [f"  {name + ':':<12}{place}" for name, place in [*places, ("metrics", folder.metrics)]]
+        lines += [f"  {name + ':':<12}{place}" for name, place in [*places, ("metrics", folder.metrics.path)]]
         lines += [f"  {'W&B:':<12}{record.wandb.whereabouts}"] if record.wandb.whereabouts else []
         say("\n".join(lines))
         folder.release()

@@ -1,33 +1,29 @@
 """A run: the steps of a training script, and everything that is kept of them."""
 
 import json
+import math
 import re
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import extract_model_from_parallel, set_seed
 from PIL import Image
 from torch import Tensor, nn
 
-from gan_common.messages import UserError, already_warned, say, score_text, warn
+from gan_common.messages import UserError, already_warned, warn
 from gan_common.processes import on_main
-from gan_common.run.dealing import choose_layout
+from gan_common.run.dealing import choose_layout, inference_rows, require_a_possible_batch, require_possible_networks
 from gan_common.run.launch import check_launch
+from gan_common.run.logbook import Logbook
+from gan_common.run.loop import Loop
 from gan_common.run.observer import observers
-from gan_common.run.profile import ASIDE, Profile
-from gan_common.run.progress import Progress
 from gan_common.run.recipe import Facts, require_same_facts
 from gan_common.run.record import Record, Start
-from gan_common.run.results import Better, Results, Score
+from gan_common.run.results import Better, Score
 from gan_common.run.tracked import Tracked
-from gan_common.run.watch import Watch
 from gan_common.settings.fields import RunSettings
-from gan_common.storage.checkpoints import save_checkpoint
 from gan_common.training import EMA, Player, Step, signature
 from gan_common.training.layout import Layout
 
@@ -49,28 +45,42 @@ class Run:
             observer.on_settings(settings)
         already_warned.clear()
         check_launch(accelerator)
+        require_a_possible_batch(settings, accelerator)
         set_seed(settings.seed % 2**32)
         self.settings = settings
         """The script's settings."""
         self.accelerator = accelerator
         """The script's `Accelerator`."""
-        self.step_number = 0
-        """The number of the step in progress: 0 before the loop, and the last step's after it."""
+        self.inference_rows = inference_rows(settings, accelerator)
         self._record = Record(settings, accelerator)
-        self._results = Results(self._record)
         self._earlier_facts = on_main(self._record.earlier_facts)
         self.has_trained: bool = on_main(self._record.has_trained)
         """Whether this launch continues an earlier one, so that the weights will come from the run folder."""
-        self._tracked = Tracked(accelerator.process_index, accelerator.num_processes)
+        self.horizon: int = on_main(self._record.horizon)
+        """`--steps` as it was when the run began. Give a torch scheduler this, so that more steps don't bend it."""
+        self._tracked = Tracked(accelerator.process_index, accelerator.num_processes, self.inference_rows)
+        self._logbook = Logbook(self._record, accelerator.is_main_process)
+        self._loop = Loop(settings, accelerator, self._tracked, self._record, self._logbook)
         self._facts: Facts = {}
         self._protocols: Facts = {}
         self._evaluators: set[str] = set()
         self._start: Start | None = None  # known once the loop has begun
-        self._progress: Progress | None = None
-        self._profile = Profile(accelerator, 0, Path())
-        self._row: dict[str, Any] = {}
-        self._scores: dict[str, Score] = {}  # those in the row
         self._finishes = 0
+
+    @property
+    def step_number(self) -> int:
+        """The number of the step in progress: 0 before the loop, and the last step's after it."""
+        return self._logbook.step
+
+    def check_sizes(self, build_networks: Callable[[], Any], sample_shape: Sequence[int]) -> None:
+        """Refuse at once what can't fit in memory or can't be dealt to the processes. Call it before loading the data.
+
+        Args:
+            build_networks: A function that returns the networks, or one of them. It runs on the meta device.
+            sample_shape: The shape of one sample of the data, or a lower bound on it.
+        """
+        require_a_possible_batch(self.settings, self.accelerator, math.prod(sample_shape))
+        require_possible_networks(self.settings, self.accelerator, build_networks)
 
     def track(self, **objects: Any) -> None:
         """Name what the run must keep. Call it before the loop.
@@ -96,7 +106,7 @@ class Run:
         facts, before = json.loads(json.dumps(facts)), self.pinned(topic)
         require_same_facts(self._record.folder.path, {topic: before}, {topic: facts})
         (self._facts if in_recipe else self._protocols)[topic] = before | facts
-        if self._is_recording and self.accelerator.is_main_process:
+        if self._logbook.writes:
             self._record.update_config("facts", topic, before | facts)
 
     def pinned(self, topic: str) -> dict[str, Any]:
@@ -110,44 +120,17 @@ class Run:
     def steps(self, batch_sizes: Sequence[int] = ()) -> Iterator[Step]:
         """The steps that are still to do. After each, the run logs, saves and stops as its settings and signals ask.
 
-        Tracked state is restored from the newest checkpoint when the loop begins.
+        Tracked state is restored from the newest checkpoint when the loop begins. To stop early, `break` on every
+        process, and `finish` saves a checkpoint too.
 
         Args:
             batch_sizes: The sizes of any streams that have a batch size of their own, so that every group of the
                 batch can hold an equal part of each.
         """
-        settings, device, tracked = self.settings, self.accelerator.device, self._tracked
-        layout = choose_layout(settings, self.accelerator, tracked.game.networks.values(), batch_sizes)
+        layout = choose_layout(self.settings, self.accelerator, self._tracked.game.networks.values(), batch_sizes)
         start = self._begin(layout)
-        if start.steps_done >= settings.steps:
-            return
-        # A CUDA graph replays into the same memory, which DDP and earlier micro-batches may still need.
-        cuda_graphs = settings.compile and device.type == "cuda" and layout.processes == 1 and not layout.accumulates
-        for player in tracked.players.values() if settings.compile else ():
-            player.compile(cuda_graphs)
-        if settings.profile:
-            self._profile = Profile(self.accelerator, settings.steps - start.steps_done, self._record.folder.path)
-        progress = self._progress = Progress(start.steps_done, settings.steps, settings.batch_size, device)
-        watch = Watch(self.accelerator, tracked.players)
-        with watch.catching_signals(), closing(progress), closing(self._profile):
-            for number in range(start.steps_done + 1, settings.steps + 1):
-                self.step_number = number
-                step = tracked.game.step = Step(
-                    number,
-                    last=settings.steps,
-                    horizon=start.horizon,
-                    seed=settings.seed,
-                    layout=layout,
-                    device=device,
-                    timed=self._timed,
-                )
-                if cuda_graphs:
-                    torch.compiler.cudagraph_mark_step_begin()
-                if number == max(start.steps_done, start.horizon) + 1:
-                    watch.warn_of_spent_schedules(step)
-                yield step
-                self._after(step, progress, watch)
-                self._profile.count_step()
+        if not start.was_finished:
+            yield from self._loop.steps(start, layout)
 
     def log(self, values: Mapping[str, float | str | Tensor | Image.Image]) -> None:
         """Add to this step's row in metrics.jsonl and W&B. Only the main process's values count.
@@ -155,7 +138,7 @@ class Run:
         Args:
             values: Numbers, text and Pillow pictures by key. Pictures are saved in `samples/`.
         """
-        self._row |= {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
+        self._logbook.row |= {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
 
     def report_score(
         self,
@@ -183,12 +166,22 @@ class Run:
         if better not in ("lower", "higher", None) or (better is None and keep_best is not None):
             raise UserError(f'The score {name} needs better="lower" or "higher", not {better!r}.')
         score = Score(f"eval/{name.removeprefix('eval/')}", float(value), better, about, dict(protocol or {}))
-        if score.key in self._scores:
-            warn(f"{score.key} is reported twice in a step, and only the last is logged. Use two names.", once=True)
-        self._scores[score.key], self._row[score.key] = score, score.value
-        if self._is_recording and self.accelerator.is_main_process:
-            with self.aside():
-                self._results.add_score(self.step_number, score, None if keep_best is None else _network(keep_best))
+        with self.aside():
+            self._logbook.add_score(
+                score, _network(keep_best) if keep_best is not None and self._logbook.writes else None
+            )
+
+    def evaluation(self, function: Callable[[], object]) -> Callable[[], None]:
+        """Wrap a function that scores or pictures the networks, so that trouble in it never costs any training.
+
+        Called in a step, the wrapped function runs when the step has ended, after any checkpoint that is due. If it
+        runs out of memory or disk space, the run warns and goes on. If a signal or an error ends it, the run saves
+        first, and the next launch runs it again. Wrap it before the loop, for example as a decorator.
+
+        Args:
+            function: It takes no arguments, reads the tracked networks, and changes no tracked state.
+        """
+        return self._loop.evaluations.add(function)
 
     def evaluator_name(self, wanted: str = "") -> str:
         """A name that no other evaluator of this run has, to put into the keys of an evaluator's scores and pictures.
@@ -206,10 +199,10 @@ class Run:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """A block of work that is not training, such as validation. Its time is left out of the logged speed."""
-        with self._progress.aside() if self._progress else nullcontext(), self._profile.timed(ASIDE):
+        with self._loop.aside():
             yield
 
-    def export(self, name: str, network: Exportable, *, example: Sequence[Any] | None = None) -> None:
+    def export(self, name: str, network: Exportable, *, example: Sequence[Any] | Tensor | None = None) -> None:
         """Export one more network, to `export/<name>`. Call it before `finish`.
 
         Args:
@@ -221,13 +214,13 @@ class Run:
             raise UserError(f"An export can't be called {name!r}. Use letters, digits, - and _, and avoid `best`.")
         self._export(name, network, example)
 
-    def finish(self, network: Exportable, *, example: Sequence[Any] | None = None) -> None:
+    def finish(self, network: Exportable, *, example: Sequence[Any] | Tensor | None = None) -> None:
         """Export the trained network to `export/`, print the summary, and let go of the run folder.
 
         Args:
             network: A module, a `Player` or an `EMA`.
-            example: A batch of the network's arguments, of which only the shapes and types are kept. The export's check
-                needs it if the network was never called as a player, as with a part of one.
+            example: A list of arguments for one call of the network, of which only the shapes and types are kept. The
+                export's check needs it if the network is neither a player's nor a direct part of one.
         """
         self._finishes += 1
         if self._finishes > 1:
@@ -235,16 +228,15 @@ class Run:
             self._export(str(self._finishes), network, example)
             return
         self._export(None, network, example)
-        for name, player in self._tracked.players.items() if self._is_recording else ():
+        for name, player in self._tracked.players.items() if self._logbook.is_open else ():
             if skipped := int(player.updater.skipped):
                 usual = " A few are usual in fp16." * player.updater.scaler.is_enabled()
                 warn(f"{name} skipped {skipped:,} update(s) whose gradient was not finite.{usual}")
-        on_main(lambda: self._results.summarise(self.step_number))
+        on_main(lambda: self._logbook.results.summarise(self.step_number))
 
-    @property
-    def _is_recording(self) -> bool:
-        """Not before the loop, and not in a run that an earlier launch finished, which is left as it is."""
-        return self._start is not None and not self._start.was_finished
+    def stop_if_asked(self) -> None:
+        """Internal: a moment in an evaluation at which a signal may end it."""
+        self._loop.watch.stop_if_asked()
 
     def _begin(self, layout: Layout) -> Start:
         if self._start is not None:
@@ -256,67 +248,29 @@ class Run:
         self._start = start
         if start.has_state:
             tracked.restore(state)
-        if start.steps_done:  # what was logged before the loop is of untrained networks, and step 0 has it already
-            self._row, self._scores = {}, {}
-        for score in self._scores.values() if self.accelerator.is_main_process else ():
-            self._results.add_score(0, score, None)
-        self._write_row()
-        self.step_number = start.steps_done
+        is_extended = start.horizon != self.settings.steps and not start.was_finished
+        if is_extended and any(player.updater.has_scheduler for player in tracked.players.values()):
+            warn(
+                f"A torch scheduler follows its own formula past step {start.horizon}: a cosine rises again, and one "
+                "that is built from --steps jumps. Build it from run.horizon, and stop stepping it there."
+            )
+        self._logbook.open(start.steps_done, start.was_finished)
         for observer in observers:
             observer.on_start(tracked.game, layout)
         return start
 
-    def _after(self, step: Step, progress: Progress, watch: Watch) -> None:
-        settings = self.settings
-        progress.count_step()
-        with self._profile.timed("logging"):
-            if step.every(settings.log_every, and_last=True):
-                for name, player in self._tracked.players.items():
-                    self.log({f"train/{name.lower()}_{key}": value for key, value in player.report().items()})
-                self.log(progress.report())
-            progress.show(self._row)
-            watch.require_healthy(step.number)
-            signal = watch.agreed_signal(step.number) if step.number < settings.steps else 0
-        if self._row:
-            with progress.aside(), self._profile.timed("logging"):
-                self._write_row()
-        if step.every(settings.checkpoint_every, and_last=True) or (signal and settings.checkpoint_every):
-            with self.aside():
-                watch.require_fit_to_save(step.number)
-                self._save()
-        if signal:
-            progress.close()
-            on_main(lambda: self._record.stop(step.number))
-            sys.exit(128 + signal)
-
-    def _save(self) -> None:
-        state, folder = self._tracked.state(), self._record.folder
-        on_main(lambda: save_checkpoint(folder.checkpoints, self.step_number, state))
-        for observer in observers:
-            observer.on_checkpoint(self.step_number, folder.path)
-
-    def _write_row(self) -> None:
-        row, scores, self._row, self._scores = self._row, self._scores, {}, {}
-        if scores:
-            say(f"step {self.step_number}: " + "  ".join(f"{key} {score_text(row[key])}" for key in scores))
-        if row and self._is_recording and self.accelerator.is_main_process:
-            self._record.write(self.step_number, row)
-
-    def _export(self, name: str | None, exportable: Exportable, example: Sequence[Any] | None) -> None:
+    def _export(self, name: str | None, exportable: Exportable, example: Sequence[Any] | Tensor | None) -> None:
         if self._start is None:
             raise UserError("There is nothing to export before the loop over run.steps().")
-        self._write_row()
+        if not self._loop.evaluations.are_deferred:  # or else this is an export in the middle of a step
+            self._loop.catch_up()
         network = _network(exportable)
         if example is not None:
-            signature.attach(network, signature.describe(example, {}))
-        if self._is_recording or self._start.has_state:  # a finished run may still gain an export that it lacks
-            on_main(lambda: self._results.export(self.step_number, network, name, replace=self._is_recording))
-
-    @contextmanager
-    def _timed(self, part: str) -> Iterator[None]:
-        assert self._progress is not None
-        with self._progress.waiting_for_data() if part == "data" else nullcontext(), self._profile.timed(part):
-            yield
+            signature.attach(network, signature.describe([example] if isinstance(example, Tensor) else example, {}))
+        if self._logbook.is_open or self._start.has_state:  # a finished run may still gain an export that it lacks
+            on_main(
+                lambda: self._logbook.results.export(self.step_number, network, name, replace=self._logbook.is_open)
+            )
 
 
 def _network(exportable: Exportable) -> nn.Module:

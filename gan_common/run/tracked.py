@@ -4,20 +4,22 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
+from torch import nn
 
 from gan_common.data import Domains, ImageSet
+from gan_common.data.serving import is_served
 from gan_common.messages import UserError, some_of, warn
 from gan_common.processes import from_all
 from gan_common.storage.state import pack, state_digest, unpack
-from gan_common.training import Player
+from gan_common.training import EMA, Player
 from gan_common.training.game import Game
 
 PER_PROCESS = "per process"  # no keyword has a space, so this is no tracked name
 
 
 class Tracked:
-    def __init__(self, rank: int, processes: int) -> None:
-        self.game = Game()
+    def __init__(self, rank: int, processes: int, inference_rows: int) -> None:
+        self.game = Game(inference_rows)
         self.players: dict[str, Player] = {}
         self.data: dict[str, ImageSet | Domains] = {}
         self._stateful: dict[str, Any] = {}
@@ -50,6 +52,18 @@ class Tracked:
         """As they were given to `load_images`."""
         return {data.source for data in self.data.values() if isinstance(data, ImageSet)}
 
+    def data_for_exports(self) -> dict[str, Any]:
+        """Of several sets, the one whose labels are trained on. Where that is in doubt, no classes are named."""
+        sets = list(self.data.values())
+        labelled = [each for each in sets if each.classes]
+        likely = [each for each in labelled if isinstance(each, Domains) or is_served(each.labels)] or labelled
+        is_clear = len({tuple(each.classes or ()) for each in likely}) == 1
+        main = likely[0] if is_clear else next(iter(sets), None)
+        return {
+            "data_fingerprint": main.fingerprint if isinstance(main, ImageSet) else None,
+            "data": {"channels": main and main.channels, "classes": likely[0].classes if is_clear else None},
+        }
+
     def facts(self) -> dict[str, dict[str, Any]]:
         outlines = [
             f"{name} ({type(network).__name__} of {sum(each.numel() for each in network.parameters())} weights)"
@@ -66,12 +80,24 @@ class Tracked:
         scheduled = [
             getattr(each, "optimizer", None) for name, each in self._stateful.items() if name not in self.players
         ]
+        optimised = {each for player in self.players.values() for each in player.updater.parameters}
         for name, player in self.players.items():
-            if "initial_lr" in player.optimizer.param_groups[0] and player.optimizer not in scheduled:
+            parameters = player.network.named_parameters(prefix=name)
+            if idle := [key for key, each in parameters if each.requires_grad and each not in optimised]:
+                warn(
+                    f"No optimizer holds {some_of(idle)}, so they will never learn. Add them to {name}'s, or call "
+                    "requires_grad_(False) on them."
+                )
+            if player.updater.has_scheduler and player.optimizer not in scheduled:
                 warn(
                     f"{name}'s optimizer has a scheduler that is not in the checkpoints, so a resumed run would start "
                     "its schedule again. Pass it to run.track()."
                 )
+
+    def small_state_digest(self) -> str:
+        """Of all but the networks, which would take long."""
+        others = [each for each in self._stateful.values() if not isinstance(each, Player | EMA | nn.Module)]
+        return state_digest([each.state_dict() for each in others])
 
     def state(self) -> dict[str, Any]:
         """Every process must call it. State on which the processes differ is kept for each of them."""

@@ -30,6 +30,10 @@ class WandbLog:
         self._run: Any = None
         self.whereabouts: str | None = None
 
+    @property
+    def is_on(self) -> bool:
+        return self._run is not None
+
     def start(self, folder: RunFolder, config: dict[str, Any]) -> None:
         mode: str = self._settings.wandb
         if mode == "auto":

@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 
 from gan_common.messages import UserError, some_of, warn
-from gan_common.processes import from_all
+from gan_common.processes import STOP_SIGNALS, from_all
 from gan_common.training import Player, Step
 
 _STEPS_BETWEEN_LOOKS = 10  # each look waits for the device
@@ -21,11 +21,16 @@ _SMALLEST_LOSS_SCALE = 2**-10
 _SPENT_SCHEDULE = 0.1  # of the full learning rate
 
 
+class Stopping(BaseException):
+    """Like KeyboardInterrupt, it must get past any `except Exception`."""
+
+
 class Watch:
     def __init__(self, accelerator: Accelerator, players: Mapping[str, Player]) -> None:
         self._accelerator = accelerator
         self._players = players
         self._signal = 0
+        self._is_interruptible = False
         self._next_look = 0
         self._last_look: tuple[int, float] | None = None
 
@@ -33,8 +38,13 @@ class Watch:
     def catching_signals(self) -> Iterator[None]:
         def note(number: int, frame: object) -> None:
             self._signal = number
+            if self._accelerator.num_processes == 1:  # with others, it might be in the middle of a collective
+                self.stop_if_asked()
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+        numbers = [
+            each for each in numbers if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
+        ]  # nohup
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield
@@ -42,12 +52,31 @@ class Watch:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def agreed_signal(self, step: int) -> int:
-        """The signal that any process has had, or 0. All of them get the same answer at the same step."""
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A block that a signal may end with `Stopping`, because it can be done again in the next launch."""
+        self._is_interruptible = True
+        try:
+            self.stop_if_asked()
+            yield
+        finally:
+            self._is_interruptible = False
+
+    def stop_if_asked(self) -> None:
+        if self._signal and self._is_interruptible:
+            self._is_interruptible = False
+            raise Stopping
+
+    def agreed_signal(self) -> int:
+        """The signal that any process has had, or 0."""
+        return max(from_all(self._signal))
+
+    def is_asked_to_stop(self, step: int) -> bool:
+        """Whether any process has had a signal. All of them get the same answer at the same step."""
         if self._accelerator.num_processes == 1:
-            return self._signal
+            return bool(self._signal)
         if step < self._next_look:
-            return 0
+            return False
         # Slow steps are looked between more often, to save within the launcher's grace.
         (last_step, last_time), self._last_look = self._last_look or (step - 1, 0.0), (step, time.monotonic())
         milliseconds = int(1000 * min((time.monotonic() - last_time) / (step - last_step), _SECONDS_BETWEEN_LOOKS))
@@ -55,7 +84,7 @@ class Watch:
         torch.distributed.all_reduce(news, torch.distributed.ReduceOp.MAX)
         number, milliseconds = news.tolist()
         self._next_look = step + min(1000 * _SECONDS_BETWEEN_LOOKS // max(milliseconds, 1), _STEPS_BETWEEN_LOOKS)
-        return number
+        return bool(number)
 
     def require_fit_to_save(self, step: int) -> None:
         """Every replica of every parameter must be finite and the same."""

@@ -11,8 +11,9 @@ from dataclasses import MISSING, field, fields, make_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from gan_common.files import read_json_object
 from gan_common.limits import Limits
-from gan_common.messages import UserError, say, warn
+from gan_common.messages import UserError, say, set_elsewhere, warn
 from gan_common.settings.fields import RunSettings, flag
 from gan_common.settings.help import help_text
 from gan_common.storage.folder import read_config
@@ -34,7 +35,7 @@ def parse_settings(
     arguments = sys.argv[1:] if args is None else args
     starting_points = {
         "preset": f"Start from a named recipe: {', '.join(presets) or 'there are none'}.",
-        "config": "Start from the settings in a run's config.json.",
+        "config": 'Start from the settings in a run\'s config.json, or in a JSON file such as {"steps": 8}.',
     }
     if "--help" in arguments or "-h" in arguments:
         say(help_text(schema, starting_points))
@@ -57,12 +58,16 @@ def parse_settings(
 
     given = [part for argument in arguments for part in _as_typed(argument, kinds)]
     parsed = parse(given)
+    set_elsewhere.clear()
     if parsed.preset is not None or parsed.config is not None:
         if parsed.preset is not None and parsed.preset not in presets:
             raise UserError(f"There is no preset {parsed.preset!r}. Choose from: {', '.join(presets) or 'none'}.")
-        base = {**presets.get(parsed.preset, {}), **(_saved_settings(parsed.config) if parsed.config else {})}
+        saved = _saved_settings(parsed.config) if parsed.config else {}
+        base = {**presets.get(parsed.preset, {}), **saved}
+        origins = {name: f"--config {parsed.config}" if name in saved else f"--preset {parsed.preset}" for name in base}
         written = [part for name, value in base.items() for part in _as_flags(name, value)]
         parsed = parse(written + given, f"The settings of {parsed.config or parsed.preset} don't fit this script.\n")
+        _note_origins(origins, parsed, schema, given)
     settings = schema(**{each.name: getattr(parsed, each.name) for each in fields(schema)})
     _check_limits(settings)
     return settings
@@ -70,12 +75,26 @@ def parse_settings(
 
 def _saved_settings(path: str) -> dict[str, Any]:
     file = Path(path).expanduser()
-    config = read_config(file / "config.json" if file.is_dir() else file)
+    file = file / "config.json" if file.is_dir() else file
+    if "format_version" not in (by_hand := read_json_object(file)):
+        return {name.removeprefix("--").replace("-", "_"): value for name, value in by_hand.items()}
+    config = read_config(file)
     if config.get("schedule_steps") != config["recipe"].get("steps"):
         warn(
             f"That run was extended from {config.get('schedule_steps')} steps. A new run's schedules span all --steps."
         )
     return {**config["recipe"], **config["options"], "output_dir": None}  # a rerun gets a folder of its own
+
+
+def _note_origins(origins: dict[str, str], parsed: Any, schema: type[RunSettings], typed: list[str]) -> None:
+    """An error that names a flag or a value which the user never typed will say where it came from."""
+    typed_names = {part.partition("=")[0].removeprefix("--").replace("-", "_").removeprefix("no_") for part in typed}
+    for setting in fields(schema):
+        name, value = setting.name, getattr(parsed, setting.name)
+        if name in origins and name not in typed_names and value != setting.default:
+            undo = flag(f"no_{name}") if value is True else flag(name)
+            note = f"({' '.join(_as_flags(name, value))} comes from {origins[name]}. Pass {undo} to change it.)"
+            set_elsewhere.update(dict.fromkeys([flag(name), *([value] if isinstance(value, str) else [])], note))
 
 
 def _as_flags(name: str, value: Any) -> list[str]:

@@ -16,22 +16,23 @@ _FORMAT_VERSION = 2  # version 1 is a subset: it has no arrays, and no state for
 _KEPT = 3
 
 
-def save_checkpoint(folder: Path, step: int, state: dict[str, Any]) -> None:
+def save_checkpoint(folder: Path, step: int, state: dict[str, Any], recipe_hash: str = "") -> None:
     packed, tensors = pack(state)
     outline = json.dumps({"step": step, "state": packed})
     metadata = {"format_version": str(_FORMAT_VERSION), "outline": outline, "sha256": packed_digest(outline, tensors)}
+    metadata["recipe_hash"] = recipe_hash
     write_atomically(folder / f"step-{step:08}.safetensors", save(tensors, metadata))
     # Only now do old ones go. Later ones were found damaged, and must not push this one out.
     for old in [path for number, path in _newest_first(folder) if number <= step][_KEPT:]:
         old.unlink()
 
 
-def load_newest_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:
+def load_newest_checkpoint(folder: Path, recipe_hash: str | None = None) -> tuple[int, dict[str, Any]]:
     """The step and the state of the newest whole checkpoint, or (0, {}) if none was ever written."""
     paths = [path for _, path in _newest_first(folder)]
     for path in paths:
         try:
-            return load_checkpoint(path)
+            return load_checkpoint(path, recipe_hash)
         except (SafetensorError, OSError, KeyError, ValueError) as error:
             warn(f"{path} is damaged and is passed over: {first_line(error)}")
     if paths:
@@ -39,10 +40,15 @@ def load_newest_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:
     return 0, {}
 
 
-def load_checkpoint(path: Path) -> tuple[int, dict[str, Any]]:
+def load_checkpoint(path: Path, recipe_hash: str | None = None) -> tuple[int, dict[str, Any]]:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         require_format(path, int(metadata["format_version"]), _FORMAT_VERSION)
+        if recipe_hash and metadata.get("recipe_hash", recipe_hash) != recipe_hash:  # format 1 does not say
+            raise UserError(
+                f"{path} is from another run: its recipe has the hash {metadata['recipe_hash']}, not {recipe_hash}.\n"
+                "Move it out of that folder. To start a new run from it, pass it as --init-from."
+            )
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if packed_digest(metadata["outline"], tensors) != metadata["sha256"]:
         raise ValueError("its digest does not match")

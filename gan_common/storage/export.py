@@ -1,5 +1,6 @@
 """A trained network as safetensors and JSON, with the keys of the plain layers."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,18 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from gan_common import models
-from gan_common.files import read_json, write_atomically, write_json
+from gan_common.files import read_json
 from gan_common.messages import UserError, first_line, some_of, warn
 from gan_common.models.parts import Rebuildable
 from gan_common.storage.export_check import difference, make_check
+from gan_common.storage.export_files import has_export, replace_export
 from gan_common.storage.migrations import upgraded_export
-from gan_common.storage.model_card import model_card
+from gan_common.storage.model_card import card_files, model_card
 from gan_common.storage.own_network import OwnNetwork, build_own_network
 from gan_common.training import signature
 from gan_common.training.memory_format import choose_memory_format
 
-EXPORT_FILES = ("README.md", "model.safetensors", "config.json")  # an export is whole once it has the last
+EXPORT_FILES = ("README.md", "model.safetensors", "config.json")
 _FORMAT_VERSION = 2
 _NAME_THE_CODE = "Name the class or function that builds it: --network FILE.py:NAME, or network= in Python."
 
@@ -46,14 +48,15 @@ def write_export(
         "check": _check_if_possible(network, called_with),
     }
     card = model_card(description, needs_own_code=not _loads_without_code(description, weights))
-    write_atomically(folder / "README.md", card.encode(errors="backslashreplace"))
-    write_atomically(folder / "model.safetensors", save(weights, {"format": "pt"}))
-    write_json(folder / "config.json", description)
+    files = card_files(folder, card) | {
+        "model.safetensors": save(weights, {"format": "pt"}),
+        "config.json": f"{json.dumps(description, indent=2)}\n".encode(),
+    }
+    replace_export(folder, files)
 
 
 def export_description(folder: Path) -> dict[str, Any] | None:
-    file = folder / "config.json"
-    return upgraded_export(read_json(file, _FORMAT_VERSION)) if file.exists() else None
+    return upgraded_export(read_json(folder / "config.json", _FORMAT_VERSION)) if has_export(folder) else None
 
 
 def find_export(path: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
@@ -146,7 +149,7 @@ def _check_if_possible(network: nn.Module, called_with: signature.Signature | No
     try:
         if called_with:
             return make_check(network, called_with)
-        reason = "its inputs are unknown. Give the export some as `example=`"
+        reason = "its inputs are unknown. Pass some to run.finish() or run.export() as example="
     except Exception as error:  # the user's forward() may raise anything
         reason = f"it fails on made-up inputs on the CPU: {first_line(error)}"
     warn(

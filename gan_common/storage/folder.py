@@ -1,9 +1,11 @@
 """The run folder. Only the main process touches it."""
 
-import json
-import math
+import heapq
 import re
 import shutil
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from PIL import Image
 
 from gan_common.files import encoded, new_folder, read_json, write_atomically, write_json, writing
 from gan_common.messages import UserError
+from gan_common.storage.export_files import has_export
+from gan_common.storage.metrics_file import MetricsFile
 from gan_common.storage.migrations import upgraded_config
 
 FORMAT_VERSION = 2  # of config.json, metrics.jsonl and the folder's structure
@@ -33,10 +37,9 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.code = path / "code"
         self.export = path / "export"
-        self.metrics = path / "metrics.jsonl"
+        self.metrics = MetricsFile(path / "metrics.jsonl")
         self.samples = path / "samples"
         self._lock = FileLock(path / _LOCK)
-        self._last_step: int | None = None  # in metrics.jsonl
 
     @classmethod
     def make_new(cls, script: str) -> "RunFolder":
@@ -67,16 +70,16 @@ class RunFolder:
     def begin(self, config: dict[str, Any], steps_done: int) -> None:
         """Write the config, and drop the rows that an earlier launch logged after its checkpoint."""
         self.write_config(config)
-        rows = [row for row in self.rows() if steps_done and row["step"] <= steps_done]
-        self._last_step = rows[-1]["step"] if rows else None
-        write_atomically(self.metrics, "".join(map(_as_line, rows)).encode())
+        self.metrics.cut_after(steps_done or None)
         with writing(self.path):
             for best in () if steps_done else self.best_exports():  # a run that starts again earns its best again
                 shutil.rmtree(best)
             for folder in (self.samples, self.checkpoints):
                 folder.mkdir(exist_ok=True)
-            for leftover in self.path.rglob(".*.partial"):
-                leftover.unlink()
+            for leftover in list(self.path.rglob(".*.partial")):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            for stale in set(self.path.glob(".evaluations-due-*")) - {self._due_file(steps_done)}:
+                stale.unlink()
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_json(self.path / "config.json", config)
@@ -97,47 +100,34 @@ class RunFolder:
     def named_exports(self) -> list[Path]:
         return [each for each in self._further_exports() if each not in self.best_exports()]
 
-    def last_row(self) -> dict[str, Any]:
-        return (self.rows() or [{}])[-1]
+    def note_evaluations_due(self, step: int, names: list[str]) -> None:
+        """So that a launch which continues from this step's checkpoint can make up for them."""
+        if names:
+            write_json(self._due_file(step), {"format_version": FORMAT_VERSION, "evaluations": names})
+        else:
+            self._due_file(step).unlink(missing_ok=True)
 
-    def rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            try:
-                rows.append(json.loads(line))
-            except ValueError:  # cut short by a kill
-                continue
-        return rows
+    def evaluations_due(self, step: int) -> list[str]:
+        file = self._due_file(step)
+        return read_json(file, FORMAT_VERSION)["evaluations"] if file.exists() else []
 
-    def history(self, steps_done: int) -> list[dict[str, Any]]:
+    def history(self, steps_done: int) -> Iterator[dict[str, Any]]:
         """Each step's row with the paths of its pictures."""
-        rows = {row["step"]: row for row in self.rows()}
+        pictures: dict[int, dict[str, Any]] = {}
         for path in self.samples.glob("*.png"):
-            if (match := re.fullmatch(r"(.+)-(\d{6,})", path.stem)) and (step := int(match[2])) <= steps_done:
-                rows.setdefault(step, {"step": step})[f"samples/{match[1]}"] = path
-        return [rows[step] for step in sorted(rows)]
-
-    def append(self, row: dict[str, Any]) -> None:
-        """A step has one row, so what is logged after the loop joins the last step's."""
-        if row["step"] == self._last_step:
-            *earlier, last = self.metrics.read_bytes().splitlines(keepends=True)
-            write_atomically(self.metrics, b"".join([*earlier, _as_line(json.loads(last) | row).encode()]))
-            return
-        with writing(self.metrics), self.metrics.open("a") as file:
-            file.write(_as_line(row))
-        self._last_step = row["step"]
+            match = re.fullmatch(r"(.+?)(?:-(\d{6,}))?", path.stem)
+            if match and steps_done and (step := int(match[2] or 0)) <= steps_done:
+                pictures.setdefault(step, {"step": step})[f"samples/{match[1]}"] = path
+        rows = heapq.merge(self.metrics.rows(), (pictures[step] for step in sorted(pictures)), key=itemgetter("step"))
+        for _, parts in groupby(rows, itemgetter("step")):
+            yield {key: value for part in parts for key, value in part.items()}
 
     def save_picture(self, key: str, picture: Image.Image, step: int) -> None:
         name = key.removeprefix("samples/").replace("/", "-")
         write_atomically(self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png"), encoded(picture))
 
     def _further_exports(self) -> list[Path]:
-        return sorted(each.parent for each in self.export.glob("[!.]*/config.json"))
+        return [each for each in sorted(self.export.glob("[!.]*")) if each.is_dir() and has_export(each)]
 
-
-def _as_line(row: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
-    }
-    return json.dumps(finite) + "\n"
+    def _due_file(self, step: int) -> Path:
+        return self.path / f".evaluations-due-{step}.json"

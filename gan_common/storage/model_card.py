@@ -1,9 +1,32 @@
 """An export's README.md, in the Hub's format."""
 
+import hashlib
 import json
+import re
+from pathlib import Path
 from typing import Any
 
-from gan_common.messages import score_text
+from gan_common.messages import score_text, warn
+
+_OUR_PART = re.compile(rb"<!-- gan_common (\w+):[^\n]*-->\r?\n(.*?)<!-- gan_common: end -->", re.S)
+
+
+def card_files(folder: Path, card: str) -> dict[str, bytes]:
+    """The files to write for a new card, so that nothing is lost that the user has written into the old one."""
+    new, file = card.encode(errors="backslashreplace"), folder / "README.md"
+    if not file.exists():
+        return {file.name: new}
+    old = file.read_bytes()
+    old_part, new_part = _OUR_PART.search(old), _OUR_PART.search(new)
+    if old_part and new_part and old_part[1].decode() == _seal(old_part[2]):
+        return {file.name: old[: old_part.start()] + new_part[0] + old[old_part.end() :]}
+    warn(f"{file} may hold your edits, so it is left as it is. The new model card is README.new.md.", once=True)
+    return {"README.new.md": new}
+
+
+def _seal(text: bytes) -> str:
+    """It survives an editor that changes the line ends."""
+    return hashlib.sha256(b" ".join(text.split())).hexdigest()[:12]
 
 
 def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
@@ -14,8 +37,8 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
         lines += ["tags: [gan]"] + ["pipeline_tag: unconditional-image-generation"] * (not is_conditional)
     elif arguments:
         lines += ["tags: [domain-adaptation]", "pipeline_tag: image-classification"]
-    lines += ["---", "", f"# {description['architecture']}", ""]
-    lines += [f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
+    heading = "\n".join([*lines, "---", "", f"# {description['architecture']}", ""])
+    lines = ["", f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
     if needs_own_code:
         lines += ["This export holds weights and no code. To load it, pass the class or function that builds it.", ""]
     network = ", network=build_network" * needs_own_code
@@ -28,7 +51,10 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
         lines += ["## Score", "", f"`{score['key']}`: **{score_text(score['value'])}**{about}.{direction}", ""]
     for title, values in {"Recipe": description["recipe"], "Network": arguments}.items():
         lines += [f"## {title}", "", "```json", _one_to_a_line(values), "```", ""] if values else []
-    return "\n".join(lines)
+    text = "\n".join([*lines, ""])
+    seal = _seal(text.encode(errors="backslashreplace"))
+    opening = f"<!-- gan_common {seal}: this part is rewritten when the run trains on. Write above or below it. -->"
+    return f"{heading}\n{opening}\n{text}<!-- gan_common: end -->\n"
 
 
 def _use(arguments: dict[str, Any]) -> str:

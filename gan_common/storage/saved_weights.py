@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from gan_common.files import refuse_a_failed_download
 from gan_common.messages import UserError, first_line
 from gan_common.storage.checkpoints import load_checkpoint, load_newest_checkpoint
 from gan_common.storage.export import export_description
@@ -32,11 +33,26 @@ def plain_key(key: str) -> str:
     return next((key.removesuffix(each) + "weight" for each in _SPECTRAL_SPELLINGS if key.endswith(each)), key)
 
 
-def read_weights(path: Path) -> SavedWeights:
+def read_weights(paths: list[Path]) -> SavedWeights:
+    """The tensors of several files go under each file's name."""
+    files = list(map(_read, paths))
+    if len(files) == 1:
+        return files[0]
+    stems = [
+        path.stem if path.stem != paths[index - 1].stem else f"file {index + 1}" for index, path in enumerate(paths)
+    ]
+    tensors = {
+        f"{stem}.{key}": each for stem, file in zip(stems, files, strict=True) for key, each in file.tensors.items()
+    }
+    return SavedWeights(tensors, next((file.classes for file in files if file.classes), None))
+
+
+def _read(path: Path) -> SavedWeights:
     if not path.exists():
         raise UserError(
             f"There is no file or folder {str(path)!r} for --init-from. Pass a run, an export or a state dict."
         )
+    refuse_a_failed_download(path)
     try:
         state, classes = _read_folder(path) if path.is_dir() else _read_file(path)
     except UserError:

@@ -1,30 +1,44 @@
 """Several run folders side by side: a chart, and a table of their scores and of the settings that differ."""
 
 import os
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from PIL import Image
 
 from gan_common.evaluation.plots import curves_picture
 from gan_common.messages import UserError, some_of, warn
-from gan_common.storage.folder import RunFolder, read_config
+from gan_common.storage.folder import read_config
+from gan_common.storage.metrics_file import MetricsFile
 
 Axis = Literal["step", "images", "time"]
 
 _AXES = {"step": ("step", "step"), "images": ("images_seen", "images seen"), "time": ("perf/elapsed_s", "seconds")}
 
 
-@dataclass(frozen=True)
 class _Run:
-    config: dict[str, Any]
-    rows: list[dict[str, Any]]
+    """Only the curves that are needed are kept, as packed numbers, so that a run of millions of rows fits."""
 
-    def curve(self, key: str, along: str = "step") -> list[tuple[float, float]]:
-        return [(row[along], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
+    def __init__(self, folder: Path, keys: Sequence[str], along: str) -> None:
+        if not (folder / "metrics.jsonl").exists():
+            raise UserError(f"{folder} is not a run folder: it has no metrics.jsonl. Check the path.")
+        self.config = read_config(folder / "config.json")
+        self.final: dict[str, Any] = {}  # the last value of every key
+        self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        wanted = {*keys, *self.config["scores"]}
+        for row in MetricsFile(folder / "metrics.jsonl").rows():
+            self.final |= row
+            for key, value in row.items():
+                if (key in wanted or (not keys and _is_a_players_loss(key, row))) and isinstance(value, int | float):
+                    self._points[key].extend((row[along], value, row["step"]))
+
+    def points(self, key: str) -> np.ndarray:
+        """Rows of (position on the axis, value, step)."""
+        return np.frombuffer(self._points[key]).reshape(-1, 3)
 
     def settings(self) -> dict[str, Any]:
         config = self.config
@@ -46,14 +60,14 @@ def compare_runs(
         keys: What to plot, as metrics.jsonl names it. By default, the scores that have a direction and the losses.
         along: The horizontal axis: updates, images seen or wall time.
     """
-    runs = {str(folder): _read(Path(folder).expanduser()) for folder in folders}
-    logged = sorted({key for run in runs.values() for row in run.rows for key in row if not isinstance(row[key], str)})
+    key_of_axis, label = _AXES[along]
+    runs = {str(folder): _Run(Path(folder).expanduser(), keys, key_of_axis) for folder in folders}
+    logged = sorted({key for run in runs.values() for key, value in run.final.items() if not isinstance(value, str)})
     reported = {key: each["better"] for run in runs.values() for key, each in run.config["scores"].items()}
     scores = {key: better for key, better in reported.items() if key in logged}
-    losses = [key for key in logged if key.endswith("_loss") and key.removesuffix("loss") + "grad_norm" in logged]
-    key_of_axis, label = _AXES[along]
+    losses = [key for key in logged if _is_a_players_loss(key, logged)]
     curves = {
-        key: {name: points for name, run in runs.items() if (points := run.curve(key, key_of_axis))}
+        key: {name: run.points(key)[:, :2] for name, run in runs.items() if len(run.points(key))}
         for key in keys or [*(key for key in scores if scores[key]), *losses]
     }
     if not curves:
@@ -64,10 +78,9 @@ def compare_runs(
     return curves_picture(curves, label), _table(runs, scores)
 
 
-def _read(folder: Path) -> _Run:
-    if not (folder / "metrics.jsonl").exists():
-        raise UserError(f"{folder} is not a run folder: it has no metrics.jsonl. Check the path.")
-    return _Run(read_config(folder / "config.json"), RunFolder(folder).rows())
+def _is_a_players_loss(key: str, keys: Collection[str]) -> bool:
+    """As opposed to a part of one, which has no gradient norm beside it."""
+    return key.endswith("_loss") and f"{key.removesuffix('loss')}grad_norm" in keys
 
 
 def _warn_of_unlike_scores(runs: list[_Run]) -> None:
@@ -82,7 +95,7 @@ def _warn_of_unlike_scores(runs: list[_Run]) -> None:
 
 
 def _table(runs: dict[str, _Run], scores: dict[str, str | None]) -> str:
-    rows = [["", *runs], ["last step", *(str(run.rows[-1]["step"]) if run.rows else "-" for run in runs.values())]]
+    rows = [["", *runs], ["last step", *(str(run.final.get("step", "-")) for run in runs.values())]]
     for key, better in scores.items():
         rows.append([f"{key}, final", *(_final(run, key) for run in runs.values())])
         if better:
@@ -97,10 +110,14 @@ def _table(runs: dict[str, _Run], scores: dict[str, str | None]) -> str:
 
 
 def _final(run: _Run, key: str) -> str:
-    values = [row[key] for row in run.rows if key in row]
-    return "-" if not values else "not finite" if values[-1] is None else f"{values[-1]:.4g}"
+    if key not in run.final:
+        return "-"
+    return "not finite" if run.final[key] is None else f"{run.final[key]:.4g}"
 
 
 def _best(run: _Run, key: str, better: str) -> str:
-    point = (min if better == "lower" else max)(run.curve(key), key=lambda point: point[1], default=None)
-    return f"{point[1]:.4g} at step {point[0]}" if point else "-"
+    _, values, steps = run.points(key).T
+    if not len(values):
+        return "-"
+    best = values.argmin() if better == "lower" else values.argmax()
+    return f"{values[best]:.4g} at step {steps[best]:.0f}"

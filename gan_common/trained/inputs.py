@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from gan_common.data import matching_name
 from gan_common.messages import UserError, first_line, some_of
 from gan_common.storage.export import signature_of_ours
 from gan_common.training.signature import tensors_in
@@ -55,22 +57,27 @@ class GeneratorInputs:
         if embeddings is not None and not self.embedding_dim:
             raise UserError("This generator was not trained on embeddings. Leave the embedding out.")
         if self.classes:
-            asked = [classes] if isinstance(classes, str) else classes or self.classes
-            return torch.tensor([_class_index(name, self.classes) for name in asked])
+            asked = [classes] if isinstance(classes, str) else classes
+            return torch.tensor(list(map(self._index, asked))) if asked else torch.arange(len(self.classes))
         return _as_embeddings(embeddings, self.embedding_dim) if self.embedding_dim else None
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """By the `matching_name` of each class."""
+        return {matching_name(name): index for index, name in enumerate(self.classes)}
+
+    def _index(self, name: str) -> int:
+        if not isinstance(name, str) or matching_name(name) not in self.indices:
+            close = difflib.get_close_matches(str(name), self.classes, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            known = some_of(list(map(repr, self.classes)), 30)
+            raise UserError(f"There is no class {name!r}.{hint} The classes are: {known}.")
+        return self.indices[matching_name(name)]
 
 
 def classes_of(description: dict[str, Any]) -> list[str]:
     """Our own networks know theirs. For any other, they are those of the data that the run tracked."""
     return (description["arguments"] or description["data"]).get("classes") or []
-
-
-def _class_index(name: str, names: list[str]) -> int:
-    if name not in names:
-        close = difflib.get_close_matches(str(name), names, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UserError(f"There is no class {name!r}.{hint} The classes are: {some_of(list(map(repr, names)), 30)}.")
-    return names.index(name)
 
 
 def _as_embeddings(embeddings: ArrayLike | None, length: int) -> Tensor:

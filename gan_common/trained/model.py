@@ -175,7 +175,7 @@ class TrainedModel:
                 return channels, height, width
         raise UserError(
             f"{self.folder} holds a {self.config['architecture']}, which is no classifier: one is called with a batch "
-            "of images alone, in a run that tracks labelled data. Pass a run such as train_domain_adaptation.py's."
+            "of images alone, in a run that tracks one set of classes. Pass a run such as train_domain_adaptation.py's."
         )
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from gan_common.data import matching_name
 from gan_common.evaluation import picture_grid
 from gan_common.files import encoded, write_new
 from gan_common.messages import UserError, first_line, progress_bar
@@ -88,7 +89,7 @@ def write_samples(model: TrainedModel, settings: SampleSettings) -> list[Path]:
 
 
 def _as_suffix(name: str) -> str:
-    return "-" + re.sub(r"\W+", "_", name)[:40]
+    return "-" + re.sub(r"\W+", "_", matching_name(name))[:40]
 
 
 def _grid(pictures: list[Image.Image], columns: int) -> Image.Image:

@@ -10,9 +10,10 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from gan_common.data.sources.finding import could_be_hub_id
+from gan_common.evaluation import EvalSettings, check_scoring
 from gan_common.evaluation.extractors import extractor_name, load_extractor
 from gan_common.evaluation.features import Images
-from gan_common.evaluation.items import fixed_subset, shared_rows
+from gan_common.evaluation.items import Sharing, fixed_subset, shared_rows
 from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
 from gan_common.evaluation.pictures import nearest_grid
 from gan_common.files import encoded, new_folder, write_atomically, write_json, writing
@@ -60,6 +61,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
         real_count = scored.earlier.get("real_samples") if settings.eval_samples is None else None
     real_rows = fixed_subset(len(scored.real), max(scored.count if real_count is None else real_count, 0))
     _judge_counts(scored, len(real_rows))
+    check_scoring(EvalSettings(fid_features=settings.fid_features), scored.count)
     name = extractor_name(settings.fid_features, settings.inception_weights, scored.earlier.get("extractor"), device)
     extractor = load_extractor(name, settings.inception_weights or scored.earlier.get("file"), device)
     if scored.earlier.get("extractor") == name and scored.earlier["extractor_weights"] != extractor.weights:
@@ -69,16 +71,17 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     wait_patiently()
     on_main(lambda: _require_free(folder, scored))
 
+    sharing = Sharing(accelerator, scored.most_rows)
     say(f"Scoring {scored.count:,} images against {len(real_rows):,} real ones, with {name}.")
-    real = Images(scored.real, real_rows, None, device).features(accelerator, extractor)
+    real = Images(scored.real, real_rows, None, device).features(sharing, extractor)
     with progress_bar(total=scored.count, leave=False, disable=None if accelerator.is_main_process else True) as bar:
 
         def extract(chunk: Any) -> Tensor:
-            features = extractor(scored.images.pixels(chunk))
+            features = scored.images.extract(extractor, chunk)
             bar.update(min(len(features) * accelerator.num_processes, scored.count - bar.n))
             return features
 
-        generated = shared_rows(accelerator, scored.images.chunks, extract)
+        generated = shared_rows(sharing, scored.images.chunks, extract)
     is_main = accelerator.is_main_process
     accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
     if not is_main:
@@ -95,7 +98,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     result = {"format_version": _FORMAT_VERSION, **all_scores(generated, real, extractor), "protocol": protocol}
     folder = folder or new_folder(Path("evaluations"), "scores")
     write_json(folder / "scores.json", result)
-    samples = scored.images.first_pixels(are_generated=True)[:_NEAREST_ROWS]
+    samples = scored.images.first_pixels(are_generated=True, most_rows=scored.most_rows)[:_NEAREST_ROWS]
     write_atomically(folder / "nearest.png", encoded(nearest_grid(samples, scored.real.images)))
     say(f"Wrote scores.json and nearest.png (each row: a sample, then its nearest real images) to {folder}")
     return result

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gan_common.data import DataSettings, ImageSet, load_images
+from gan_common.data import DataSettings, ImageSet, load_images, matching_name
 from gan_common.data.load import stored_size
 from gan_common.evaluation import FixedInputs, fixed_subset
 from gan_common.evaluation.features import Images
+from gan_common.evaluation.inputs import CHUNK
 from gan_common.messages import UserError, warn
 from gan_common.storage.folder import read_config
 from gan_common.trained.inputs import GeneratorInputs
@@ -28,6 +29,7 @@ class Subject:
     paths: list[Path]  # where images were read from
     protocol: dict[str, Any]  # what else a reader needs to repeat the score
     earlier: dict[str, Any]  # the protocol that training scored it with, if any, and its file of weights
+    most_rows: int = CHUNK  # to make at once
 
     @property
     def count(self) -> int:
@@ -54,7 +56,11 @@ class SubjectSettings(DataSettings):
 
 def images_subject(source: str, settings: SubjectSettings, device: torch.device) -> Subject:
     size = stored_size(source) if settings.image_size is None else settings.image_size
-    images = load_images(source, size, DataSettings(channels=settings.channels, max_unreadable=settings.max_unreadable))
+    images = load_images(
+        source,
+        size,
+        DataSettings(channels=settings.channels, encoding=settings.encoding, max_unreadable=settings.max_unreadable),
+    )
     if settings.data is None:
         raise UserError(f"Pass the real images to compare {source} with, as --data SOURCE.")
     count = len(images) if settings.eval_samples is None else settings.eval_samples
@@ -83,8 +89,9 @@ def generator_subject(path: str, settings: SubjectSettings, device: torch.device
     earlier, count = earlier | {"file": run.get("options", {}).get("inception_weights")}, settings.eval_samples
     count = earlier.get("generated_samples", _SAMPLES_OF_AN_UNSCORED_RUN) if count is None else count
     inputs = FixedInputs(max(count, 0), takes.noises, _conditions(takes, real), seed=seed, device=device)
+    most_rows = run.get("layout", {}).get("inference_rows", CHUNK)
     protocol = {"data": source, "seed": seed, "step": model.config["step"]}
-    return Subject(Images(inputs, None, model.pixels, device), real, real.paths, protocol, earlier)
+    return Subject(Images(inputs, None, model.pixels, device), real, real.paths, protocol, earlier, most_rows)
 
 
 def _real_images(
@@ -126,9 +133,10 @@ def _conditions(takes: GeneratorInputs, real: ImageSet) -> np.ndarray | None:
         if real.embeddings is None or real.embeddings.shape[1] != length:
             raise UserError(f"This generator takes embeddings of {length} numbers. Name them with --embedding-column.")
         return real.embeddings
-    if not (names := takes.classes):
+    if not takes.classes:
         return None
-    if real.labels is None or real.labels.min() < 0 or not set(real.classes or ()) <= set(names):
+    indices = [takes.indices.get(matching_name(name)) for name in real.classes or ()]
+    if real.labels is None or real.labels.min() < 0 or None in indices:
         warn("The real images are not all labelled with the generator's classes, so it makes as many of each class.")
-        return np.arange(len(names))
-    return np.array([names.index(name) for name in real.classes or ()])[real.labels]
+        return np.arange(len(takes.classes))
+    return np.array(indices)[real.labels]

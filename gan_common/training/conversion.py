@@ -1,24 +1,19 @@
-"""Making a plain network independent of the layout, and measuring what it needs for inference."""
+"""Making a plain network independent of the layout."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from gan_common.messages import say, warn
+from gan_common.messages import say, some_of, warn
 from gan_common.training.layers import REPLACEMENTS, GroupedBatchNorm, KeyedDropout
-from gan_common.training.signature import generate
-from gan_common.training.spectral import hold_spectral_norms, iterate_spectral_norms, spectral_norms
-from gan_common.training.streams import repeatable
+from gan_common.training.spectral import hold_spectral_norms, spectral_norms
 
 Network = TypeVar("Network", bound=nn.Module)
-
-_ITERATIONS_TO_SETTLE = 30
 
 
 def layout_safe(network: Network, norm_group: int) -> Network:
@@ -31,6 +26,7 @@ def layout_safe(network: Network, norm_group: int) -> Network:
         norm_group: How many consecutive samples share BatchNorm's statistics: the setting `norm_group`.
     """
     changes: Counter[str] = Counter()
+    unconverted: dict[type, list[str]] = defaultdict(list)
     title = type(network).__name__
     for name, layer in network.named_modules():
         if type(layer) in REPLACEMENTS:
@@ -43,10 +39,14 @@ def layout_safe(network: Network, norm_group: int) -> Network:
             else:
                 changes["dropout keyed by place in the batch"] += 1
         elif _depends_on_layout(layer):
-            warn(
-                f"{title}.{name} ({type(layer).__name__}) uses batch statistics or draws random numbers, and can't be "
-                "converted. In train mode it makes the run depend on the layout: use nn.BatchNorm* or nn.Dropout*."
-            )
+            unconverted[type(layer)].append(f"{title}.{name}")
+    for kind, names in unconverted.items():
+        is_instance_norm = issubclass(kind, _NormBase) and not issubclass(kind, _BatchNorm)
+        fix = "pass track_running_stats=False" if is_instance_norm else "use nn.BatchNorm* or nn.Dropout*"
+        warn(
+            f"{some_of(names)} ({kind.__name__}) uses batch statistics or draws random numbers, and can't be "
+            f"converted. In train mode it makes the run depend on the layout: {fix}."
+        )
     if held := hold_spectral_norms(network):
         changes["spectral norm iterated once per update"] = held
     if changes:
@@ -63,26 +63,6 @@ def needs_converting(network: nn.Module) -> bool:
 def group_size(networks: Iterable[nn.Module]) -> int:
     """The fewest samples that must stay together for these networks. A user's layer may have a say too."""
     return math.lcm(*(getattr(layer, "samples_per_group", 1) for network in networks for layer in network.modules()))
-
-
-@torch.no_grad()
-def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]]) -> None:
-    """Fit spectral norms and BatchNorm statistics to the present weights, and switch to eval mode.
-
-    Layers that are in eval mode already, such as a pretrained backbone's, keep what they have. Without
-    inputs, all BatchNorm layers do.
-    """
-    iterate_spectral_norms(network, _ITERATIONS_TO_SETTLE)
-    norms = [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.training]
-    network.eval()
-    for number, arguments in enumerate(inputs if norms else ()):
-        for norm in norms if number == 0 else ():
-            norm.reset_running_stats()
-            vars(norm).update(training=True, measuring=True, momentum=None)  # no momentum: a plain average
-        with repeatable(next(network.parameters()).device, "statistics", number):
-            generate(network, arguments)
-    for norm in norms:
-        vars(norm).update(training=False, measuring=False)
 
 
 def _depends_on_layout(layer: nn.Module) -> bool:

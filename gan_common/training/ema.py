@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from gan_common.messages import warn
 from gan_common.training import signature
-from gan_common.training.conversion import settle_for_inference
 from gan_common.training.copying import plain_copy
+from gan_common.training.inference import settle_for_inference
 from gan_common.training.player import Player
 from gan_common.training.step import Step
 
@@ -26,7 +26,7 @@ class EMA:
     """
 
     def __init__(self, player: Player, half_life: float) -> None:
-        self._source = player.network
+        self._player, self._source = player, player.network
         self._half_life = half_life
         self._average = plain_copy(player.network)  # the player has been prepared, so all ranks copy the same weights
         self._is_saved = False  # a run reads the state of all that it tracks before step 1
@@ -57,8 +57,8 @@ class EMA:
             buffer.copy_(source.detach())
         for layer, source_layer in zip(network.modules(), self._source.modules(), strict=True):
             layer.training = source_layer.training
-        signature.attach(network, signature.of(self._source))
-        settle_for_inference(network, inputs)
+            signature.attach(layer, signature.of(source_layer))
+        settle_for_inference(network, inputs, self._player.inference_rows)
         return network
 
     def state_dict(self) -> dict[str, Tensor]:

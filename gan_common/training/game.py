@@ -18,7 +18,8 @@ class Turn:
     started: int = 0  # micro-batches handed out
     finished: int = 0  # micro-batches that have had their backward pass
     fraction: float = 0.0  # the current micro-batch's, of the global batch
-    called_model: bool = False  # whether the current micro-batch went through the model that Accelerate prepared
+    was_called: bool = False  # whether the current micro-batch called the player, and not only parts of its network
+    through_ddp: bool = False  # whether DDP saw that call, and so averages the gradients
     logged: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -29,10 +30,12 @@ class Turn:
 class Game:
     step: Step  # the run sets it
 
-    def __init__(self) -> None:
+    def __init__(self, inference_rows: int = 64) -> None:
+        self.inference_rows = inference_rows  # the most samples to evaluate at once
         self.networks: dict[str, nn.Module] = {}  # by player
         self.turn: Turn | None = None
         self.has_played: list[str] = []  # the players that have finished a turn in this launch, in that order
+        self.last_step_played = 0
         self.share_parameters: set[str] = set()  # the players that have a parameter in common with another
         self.named: set[tuple[str, str]] = set()  # the players and kinds of layer that a warning has named
         self._frozen: dict[str, list[nn.Parameter]] = {}  # for the turn in progress, by player
@@ -58,6 +61,7 @@ class Game:
         _require_grad(frozen, False)
         try:
             yield self.turn
+            self.last_step_played = self.step.number
             if name not in self.has_played:
                 self.has_played.append(name)
         finally:

@@ -15,6 +15,8 @@ from gan_common.files import digest
 from gan_common.messages import UserError
 from gan_common.training.place import Place, current_place
 
+_TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
+
 
 class GroupedBatchNorm(_BatchNorm):
     """Normalises each run of `group_size` samples by itself (ghost batch norm, Hoffer et al. 2017).
@@ -24,7 +26,6 @@ class GroupedBatchNorm(_BatchNorm):
     """
 
     group_size: int
-    measuring = False  # whether it acts as the plain layer, to measure statistics for inference
     recorded: list[Tensor] | None = None  # a list while its player is learning
 
     @property
@@ -36,9 +37,11 @@ class GroupedBatchNorm(_BatchNorm):
         return self.group_size if self.uses_batch_statistics else 1
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.measuring or not self.uses_batch_statistics:
+        if not self.uses_batch_statistics:
             return super().forward(input)
         place = current_place()
+        if place is not None and place.is_inference and self.running_mean is not None:
+            raise UserError(_TRAIN_MODE.format("BatchNorm", "in an evaluation"))
         rows = self._rows_per_group(len(input), place)
         recorded = self.recorded if place is not None and place.learns else None
         if len(input) % rows == 0 and (torch.compiler.is_compiling() or (input.is_cuda and len(input) > rows)):
@@ -76,12 +79,12 @@ class GroupedBatchNorm(_BatchNorm):
         return output.to(input.dtype, copy=True)  # an in-place activation on a view has a costly backward pass
 
     def _rows_per_group(self, rows: int, place: Place | None) -> int:
-        if place is None:
+        if place is None or place.is_inference:
             return self.group_size
         if place.group_size % self.group_size:
             raise UserError(
                 "A BatchNorm layer that no tracked player held in train mode at step 1 is using batch statistics. "
-                "Call .eval() on it, or make it part of a player before the loop starts."
+                "If it should learn, pass its player to run.track(). If not, call .eval() on it."
             )
         # A source with a batch size of its own may put fewer samples into a group.
         in_group = rows // place.group_count
@@ -100,8 +103,8 @@ class KeyedDropout(_DropoutNd):
         if not self.training or self.p == 0:
             return input
         place = current_place()
-        if place is None:
-            raise UserError("Dropout ran in train mode outside a turn, where it has no key. Call .eval() first.")
+        if place is None or place.is_inference:
+            raise UserError(_TRAIN_MODE.format("Dropout", "outside a turn"))
         sample_shape = (input.shape[1], *[1] * (input.ndim - 2)) if self.whole_channels else input.shape[1:]
         kept = input * (_keyed(torch.rand, input, tuple(sample_shape), place, "Dropout") >= self.p)
         return kept / (1 - self.p) if self.p < 1 else kept
@@ -110,7 +113,7 @@ class KeyedDropout(_DropoutNd):
 class KeyedNoise(nn.Module):
     """`torch.randn_like` as a layer, for noise inside a network. Each sample gets the same noise on any layout.
 
-    Outside a turn it is `torch.randn_like` itself, which evaluators and `sample.py` seed.
+    Evaluators and `sample.py` seed it too. Anywhere else it is `torch.randn_like` itself.
     """
 
     def forward(self, like: Tensor) -> Tensor:

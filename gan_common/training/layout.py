@@ -19,14 +19,15 @@ class Layout:
     accumulation_steps: int = 1
 
     def __post_init__(self) -> None:
-        sizes = [size for size in range(1, self.batch_size + 1) if self.batch_size % size == 0]
-        if self.group_size not in sizes:
+        if self.batch_size % self.group_size:
+            sizes = _divisors(self.batch_size)
             raise UserError(
                 f"--batch-size {self.batch_size} does not divide into groups of {self.group_size}, the samples that "
                 "the networks' layers take statistics over.\n"
                 f"Use a multiple of {self.group_size}, or --norm-group {' or '.join(map(str, sizes))}."
             )
         if self.processes > self.groups:
+            sizes = _divisors(self.batch_size)
             fixes = [f"at most {self.groups} processes", f"--batch-size {self.processes * self.group_size}"]
             fixes += [f"--norm-group {size}" for size in sizes if size * self.processes <= self.batch_size][-1:]
             raise UserError(
@@ -85,7 +86,7 @@ def group_for_sources(batch_size: int, source_sizes: Sequence[int], shares: int)
     """The smallest group of the main batch that can be joined by an equal part of each source's batch."""
     groups = math.gcd(batch_size, *source_sizes)
     if groups < min(shares, batch_size):
-        unit = next(count for count in range(min(shares, batch_size), batch_size + 1) if batch_size % count == 0)
+        unit = next(count for count in _divisors(batch_size) if count >= min(shares, batch_size))
         fitting = " ".join(str(max(round(size / unit), 1) * unit) for size in source_sizes)
         raise UserError(
             f"A batch of {batch_size} with source batches of {' '.join(map(str, source_sizes))} divides into only "
@@ -93,6 +94,11 @@ def group_for_sources(batch_size: int, source_sizes: Sequence[int], shares: int)
             f"Use source batch sizes such as {fitting}, or fewer processes and accumulation steps."
         )
     return batch_size // groups
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def _deal(groups: range, hands: int) -> list[range]:

@@ -13,7 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from gan_common.messages import UserError, first_line, some_of, warn
+from gan_common.messages import UserError, first_line, is_out_of_memory, some_of, warn
 from gan_common.training.compiling import is_compilers
 from gan_common.training.conversion import needs_converting
 from gan_common.training.game import Game, Turn
@@ -41,6 +41,8 @@ def check_backward(turn: Turn, model: nn.Module, accelerator: Accelerator) -> No
         raise UserError(
             f"Each micro-batch of {turn.name}'s turn needs exactly one backward(). Add penalties to the loss."
         )
+    if turn.finished and all(each.grad is None for each in model.parameters()):
+        raise UserError(f"{turn.name}'s gradient was cleared between two micro-batches. Remove the zero_grad() call.")
     is_last = turn.started == turn.length
     if accelerator.step != turn.started or getattr(model, "require_backward_grad_sync", is_last) != is_last:
         raise UserError(
@@ -57,11 +59,10 @@ def check_finished(turn: Turn, network: nn.Module) -> None:
         )
     trainable = {name: each for name, each in network.named_parameters() if each.requires_grad}
     unused = [name for name, parameter in trainable.items() if parameter.grad is None]
-    ddp_waits = turn.called_model and turn.batch.layout.processes > 1
-    if len(unused) == len(trainable) or (unused and ddp_waits):
+    if len(unused) == len(trainable) or (unused and turn.through_ddp):
         raise UserError(
             f"{turn.name}'s loss does not depend on {some_of(unused, 12)}. DDP would wait for these gradients.\n"
-            "Use the parameters in the loss, or call requires_grad_(False) on them before making the Player."
+            "Use the parameters in the loss, or call requires_grad_(False) on them."
         )
 
 
@@ -71,7 +72,7 @@ def explained(name: str, layout: Layout, is_compiled: bool) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise UserError(f"Out of memory in {name}'s turn. {layout.memory_advice()}") from error
         if is_compiled and is_compilers(error):
             raise UserError(f"Compiling failed: {first_line(error)}\nThe run is the same without --compile.") from error
@@ -109,7 +110,7 @@ def watched(game: Game, turn: Turn, accelerator: Accelerator) -> Iterator[None]:
             "check_layout.py names the layer.",
             once=True,
         )
-    if accelerator.mixed_precision != "no" and not turn.called_model:
+    if accelerator.mixed_precision != "no" and not turn.was_called:
         warn(f"{turn.name} was not called in its own turn. Parts of it that are called directly run in float32.")
 
 

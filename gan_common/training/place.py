@@ -21,6 +21,7 @@ class Place:
     group_size: int
     tensors: Sequence[Tensor]  # the micro-batch's
     learns: bool  # whether a backward pass follows, as it does in a turn and does not in `Batch.mean`
+    is_inference: bool = False  # then each sample is a group, of a chunk that is being evaluated
     random_calls: Iterator[int] = field(default_factory=count, init=False)
     group_count: int = field(init=False)  # compiled layers read this, so that other groups need no recompiling
 

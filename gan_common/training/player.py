@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gan_common.logits import require_logits_within
-from gan_common.messages import UserError
+from gan_common.messages import UserError, warn
 from gan_common.training import mistakes, signature
 from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.compiling import Compiled
-from gan_common.training.conversion import settle_for_inference
 from gan_common.training.copying import plain_copy
 from gan_common.training.game import Game, Turn
+from gan_common.training.inference import settle_for_inference
 from gan_common.training.memory_format import choose_memory_format
 from gan_common.training.place import Place, at, current_place
 from gan_common.training.preparing import average_gradients, prepare
@@ -63,6 +63,7 @@ class Player:
             network, optimizer, accelerator.device, accelerator.mixed_precision == "fp16", max_grad_norm
         )
         self._accelerator = accelerator
+        self._frozen_for_ddp, self._began_in_train_mode = self._frozen_names(), network.training
         self._name, self._game = "", Game()  # until the run tracks it
         self._compiled: Compiled | None = None
         self._statistics = RunningStatistics(network)
@@ -83,9 +84,9 @@ class Player:
             signature.remember(self.network, args, kwargs, turn.batch)
         if turn is None or turn.name != self._name or not torch.is_grad_enabled():
             return self.network(*args, **kwargs)
-        turn.called_model = True
+        turn.was_called, turn.through_ddp = True, self._fits_ddp()
         with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
-            output = self.model(*args, **kwargs)
+            output = (self.model if turn.through_ddp else self.network)(*args, **kwargs)
         self._statistics.collect()
         return output
 
@@ -101,6 +102,8 @@ class Player:
         game, name = self._game, self._name
         if not name:
             raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to run.track().")
+        if self._began_in_train_mode and not self.network.training:
+            warn(f"{name} takes its turn in eval mode. If that is left over from validation, call .train().", once=True)
         try:
             with (
                 mistakes.explained(name, batch.layout, is_compiled=self._compiled is not None),
@@ -110,7 +113,7 @@ class Player:
                 self._accelerator.gradient_accumulation_steps = turn.length
                 self._accelerator.step = 0
                 with (
-                    nullcontext() if name in game.has_played else mistakes.watched(game, turn, self._accelerator),
+                    nullcontext() if name in game.has_played else self._first_turn(turn),
                     self._statistics.recording() as measured,
                     closing(batch.visit(f"turn of {name}", learns=True)) as parts,
                 ):
@@ -165,7 +168,7 @@ class Player:
             inputs: The network's arguments. They must be the micro-batch's own tensors, unchanged.
         """
         game, turn, place = self._game, self._game.turn, current_place()
-        if place is None:
+        if place is None or place.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
         batch_key, call = place.key[:-1], place.positions_of(inputs)
         if batch_key != self._kept_batch:
@@ -180,7 +183,7 @@ class Player:
         if call in self._kept:
             output, measured = self._kept[call]
             if turn and is_own_turn and place.learns:
-                turn.called_model = True
+                turn.was_called, turn.through_ddp = True, self._fits_ddp()
                 self._statistics.collect(measured)
         else:
             with at(same_in_both_turns):
@@ -195,16 +198,18 @@ class Player:
                 be the same on every process. With none, the copy has the running statistics.
         """
         network = plain_copy(self.network)
-        settle_for_inference(network, inputs)
+        settle_for_inference(network, inputs, self.inference_rows)
         return network
 
     def state_dict(self) -> dict[str, Any]:
-        """The network's and the optimizer's state, which checkpoints hold."""
+        """The state of the network and its optimizer, with what is frozen or in eval mode. Checkpoints hold it."""
         return {
             "network": self.network.state_dict(),
             **self.updater.state_dict(),
             "logged": {key: value.item() for key, value in self._logged.items()},
-            "signature": signature.of(self.network),
+            "signatures": signature.of_parts(self.network),
+            "frozen": self._frozen_names(),
+            "in_eval_mode": [name for name, layer in self.network.named_modules() if not layer.training],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -217,7 +222,18 @@ class Player:
         self.updater.load_state_dict(state)
         device = self._accelerator.device
         self._logged = {key: torch.tensor(value, device=device) for key, value in state.get("logged", {}).items()}
-        signature.attach(self.network, state.get("signature"))
+        if "frozen" in state:  # format 1 has none of these
+            frozen, in_eval_mode = set(state["frozen"]), set(state["in_eval_mode"])
+            for name, parameter in self.network.named_parameters():
+                parameter.requires_grad_(name not in frozen)
+            for name, layer in self.network.named_modules():
+                layer.training = name not in in_eval_mode
+                signature.attach(layer, state["signatures"].get(name))
+
+    @property
+    def inference_rows(self) -> int:
+        """Internal: the most samples that a copy of the network should be given at once."""
+        return self._game.inference_rows
 
     def join(self, game: Game, name: str) -> None:
         """Internal: `Run.track` calls it."""
@@ -236,6 +252,19 @@ class Player:
         values = torch.stack([self._logged[key] for key in keys]).tolist()
         return dict(zip(keys, values, strict=True)) | self.updater.report()
 
+    @contextmanager
+    def _first_turn(self, turn: Turn) -> Iterator[None]:
+        networks = [] if self._compiled else self._game.networks.values()  # hooks would be compiled too
+        with mistakes.watched(self._game, turn, self._accelerator), signature.remembering_parts(networks, turn.batch):
+            yield
+
+    def _fits_ddp(self) -> bool:
+        """DDP serves exactly the parameters that required grad when it was made."""
+        return self.model is not self.network and self._frozen_names() == self._frozen_for_ddp
+
+    def _frozen_names(self) -> list[str]:
+        return [name for name, each in self.network.named_parameters() if not each.requires_grad]
+
     def _forward_with_graph(self, inputs: tuple[Tensor, ...], place: Place) -> tuple[Any, Measured]:
         with (
             at(replace(place, learns=True)),
@@ -243,13 +272,13 @@ class Player:
             torch.enable_grad(),
             self._statistics.recording() as measured,
         ):
-            output = self.model(*inputs)  # through DDP, or the ranks' gradients stay apart
+            output = (self.model if self._fits_ddp() else self.network)(*inputs)
         return output, measured
 
     def _update(self, turn: Turn, measured: Measured) -> None:
         layout = turn.batch.layout
         mistakes.check_finished(turn, self.network)
-        if layout.processes > 1 and not turn.called_model:  # parts of the network were called, so DDP did nothing
+        if layout.processes > 1 and not turn.through_ddp:
             average_gradients(self.network)
         norm = self.updater.step(self.schedule(self._game.step))
         iterate_spectral_norms(self.network)
@@ -265,5 +294,5 @@ class Player:
 def _hand_out(turn: Turn, parts: Iterator[tuple[float, MicroBatch]]) -> Iterator[MicroBatch]:
     for turn.fraction, micro in parts:
         turn.started += 1
-        turn.called_model = False
+        turn.was_called = turn.through_ddp = False
         yield micro

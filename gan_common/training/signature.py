@@ -5,7 +5,9 @@
 A shape leaves out the batch. An argument may also be {"list": [...]} or, for a plain constant, {"value": ...}.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,11 @@ def of(network: nn.Module) -> Signature | None:
     return vars(network).get(_ATTRIBUTE)
 
 
+def of_parts(network: nn.Module) -> dict[str, Signature]:
+    """The network's own, under "", and those of its parts by name."""
+    return {name: found for name, layer in network.named_modules() if (found := of(layer))}
+
+
 def attach(network: nn.Module, signature: Signature | None) -> None:
     if signature is not None:
         vars(network)[_ATTRIBUTE] = signature
@@ -32,6 +39,21 @@ def remember(network: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
     """Keep the first call's."""
     if _ATTRIBUTE not in vars(network):
         vars(network)[_ATTRIBUTE] = describe(args, kwargs, batch)
+
+
+@contextmanager
+def remembering_parts(networks: Iterable[nn.Module], batch: Batch) -> Iterator[None]:
+    """A module that holds two generators is trained as one and exported as two."""
+    with ExitStack() as hooks:
+        for network in networks:
+            for part in () if isinstance(network, nn.Sequential) else _parts(network):
+                hooks.enter_context(part.register_forward_pre_hook(partial(remember, batch=batch), with_kwargs=True))
+        yield
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _parts(child) if isinstance(child, nn.ModuleDict | nn.ModuleList) else [child]
 
 
 def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None = None) -> Signature | None:

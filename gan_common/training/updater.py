@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gan_common.messages import UserError
+
 
 class Updater:
     """An optimizer with a loss scale of its own."""
@@ -23,11 +25,17 @@ class Updater:
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         self._first_groups = copy.deepcopy(self._groups())
         self._max_norm = max_norm
+        self._is_stepping = False
+        optimizer.register_step_pre_hook(self._refuse_a_second_step)
         self._latest_rate: float | Tensor = 0.0
 
     @property
     def parameters(self) -> list[Tensor]:
         return [each for group in self.optimizer.param_groups for each in group["params"]]
+
+    @property
+    def has_scheduler(self) -> bool:
+        return "initial_lr" in self.optimizer.param_groups[0]  # torch's schedulers leave this mark
 
     def step(self, rate_factor: float) -> Tensor:
         """Update the weights unless the gradient is not finite, and return its norm before clipping."""
@@ -84,11 +92,17 @@ class Updater:
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate if factor == 1 else rate * factor
         self._latest_rate = copy.deepcopy(groups[0]["lr"])
+        self._is_stepping = True
         try:
             yield
         finally:
+            self._is_stepping = False
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
+
+    def _refuse_a_second_step(self, *_: object) -> None:
+        if not self._is_stepping and any(each.grad is not None for each in self.parameters):
+            raise UserError("A player's optimizer steps by itself, at the end of its turn. Remove the step() call.")
 
     def _groups(self) -> list[dict[str, Any]]:
         return [{key: each for key, each in group.items() if key != "params"} for group in self.optimizer.param_groups]

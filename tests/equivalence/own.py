@@ -1,7 +1,7 @@
 """A script with a user's own habits, and its reference loop.
 
-Two players share a layer, one is called part by part, a torch scheduler sets a rate, BatchNorm's running statistics are
-used for validation, and the losses use a gather, a sum and a logged value of the global batch.
+Two players share a layer, one is called part by part, a layer is frozen for a step, a torch scheduler sets a rate,
+BatchNorm's running statistics are used for validation, and the losses use a gather, a sum and a logged value.
 """
 
 import torch
@@ -48,6 +48,7 @@ def main(cfg):
     run.track(A=A, B=B, scheduler=scheduler)
     for step in run.steps():
         batch = step.batch(x=normal(4), place=positions())
+        first[3].requires_grad_(step.number != 2)
         neighbours = batch.gather(lambda micro: micro.x[:, :3]).roll(1, 0)
         positives = batch.sum(lambda micro: (micro.x > 0).sum(1))
         with A.turn(batch) as micro_batches:
@@ -79,12 +80,13 @@ def reference(cfg):
     def update(optimizer, network, loss):
         network.zero_grad()
         loss.backward()
-        gradients.append(torch.cat([each.grad.flatten() for each in network.parameters()]))
+        gradients.append(torch.cat([each.grad.flatten() for each in network.parameters() if each.requires_grad]))
         optimizer.step()
         return loss.item()
 
     for step in range(1, cfg.steps + 1):
         x = plain.gaussian(cfg.seed, "x", step, 0, 14, 4)
+        first[3].requires_grad_(step != 2)
         groups = first[0](x).detach().view(7, 2, 6)
         norm.running_mean = 0.9 * norm.running_mean + 0.1 * groups.mean((0, 1))
         norm.running_var = 0.9 * norm.running_var + 0.1 * groups.var(1).mean(0)

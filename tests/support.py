@@ -55,6 +55,7 @@ def started(command, **environment):
         stderr=subprocess.STDOUT,
         text=True,
         env={**os.environ, "PYTHONPATH": paths, **environment},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
     try:
         yield process

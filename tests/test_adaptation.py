@@ -191,8 +191,8 @@ def test_a_pretrained_backbone_learns_more_slowly_and_keeps_its_statistics(backb
         ("--source source/bars --target target", "has no labels"),
         ("--source source --target target --target-test target/bars", "9 image.* have no label"),
         ("--source source --target target --split test", "(?s)In source: .*apply to every domain"),
-        ("--source source --source-weights 1 2", r"2 value\(s\) for 1 source"),
-        ("--source source --source-weights 0", "all 0"),
+        ("--source source --target source --source-weights 1 2", r"2 value\(s\) for 1 source"),
+        ("--source source --target source --source-weights 0", "all 0"),
         ("--source source source --target target --source-batch-sizes 10 7 --accumulation-steps 4", "such as 8 8"),
     ],
 )

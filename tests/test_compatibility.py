@@ -105,6 +105,14 @@ def test_a_released_run_keeps_its_sample_counts_and_its_best_score():
     assert config("run/export/best")["step"] == 2
 
 
+def test_a_released_run_that_used_no_labels_continues_where_labels_are_found_now():
+    then = config(released_run("train_dcgan"))
+    then["facts"]["data"] |= {"classes": ["00000", "00001"], "labels": "those of StyleGAN's shards"}
+    Path("run/config.json").write_text(json.dumps(then))
+    train(script("released", "train_dcgan"), "--config run --steps 4 --output-dir run")
+    assert_as_the_release_continued("train_dcgan")
+
+
 def test_the_released_manuals_example_runs():
     train(script("released", "manual_example"), "--steps 2 --wandb disabled --output-dir run")
     assert exported("run")["2.weight"].shape == (784, 256)

@@ -220,7 +220,10 @@ class Changes(nn.Module):
     ],
 )
 def test_a_layer_that_changes_itself_or_draws_is_named_once(change, warning, capsys):
-    play_d(toy(discriminator=nn.Sequential(nn.Linear(4, 4), Changes(change))))
+    t = toy(discriminator=nn.Sequential(nn.Linear(4, 4), Changes(change)))
+    for batch in t.batches():
+        for player in (t.D, t.G):
+            t.play(player, batch, lambda micro: t.D(t.G(micro.z)).mean())
     warned = capsys.readouterr().err
     assert warned.count(warning) == warned.count("Warning") == 1 if warning else not warned
 

@@ -1,5 +1,6 @@
 """What can't work is refused before any work, in words that name where the value came from, and memory stays flat."""
 
+import gc
 import json
 import resource
 import subprocess
@@ -18,6 +19,7 @@ import train_dcgan
 import train_domain_adaptation
 from gan_common import UserError
 from gan_common.evaluation.names import legible_names
+from gan_common.evaluation.plots import confusion_picture
 from gan_common.models import DCGANDiscriminator, DCGANGenerator
 from gan_common.run import parse_settings
 from gan_common.trained import TrainedModel, compare_runs
@@ -97,6 +99,16 @@ def test_resuming_and_comparing_hold_no_rows_in_memory():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 400 * 20_000 and len(metrics("run")) == 20_001  # as dicts, the rows take 1,700 bytes each
+
+
+def test_charts_do_not_pile_up():
+    gc.disable()
+    try:
+        for _ in range(4):
+            confusion_picture(np.eye(2, dtype=int), ["a", "b"], "target")
+        assert sum(type(each).__name__ == "Figure" for each in gc.get_objects()) <= 1
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("names", [("netG.pth", "netD.pth"), ("d/net.pth", "g/net.pth")])

@@ -1,5 +1,6 @@
 """Charts, as pictures for `Run.log`. Matplotlib is imported only when one is drawn."""
 
+import gc
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -73,6 +74,7 @@ def curves_picture(curves: Mapping[str, Mapping[str, Curve]], x_label: str) -> I
 def _chart(inches: float, panels: int = 1) -> Iterator[tuple[Any, io.BytesIO]]:
     from matplotlib.figure import Figure
 
+    gc.collect()  # a figure is a web of reference cycles, and dozens would pile up before Python looked for them
     figure, picture = Figure((inches * panels, inches), layout="constrained"), io.BytesIO()
     yield figure.subplots(1, panels), picture
     with warnings.catch_warnings():

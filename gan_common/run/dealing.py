@@ -21,10 +21,10 @@ _BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
 _BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices and noise
 
 
-def inference_rows(settings: RunSettings, accelerator: Accelerator) -> int:
+def inference_rows(settings: RunSettings, accelerator: Accelerator, group: int = 1) -> int:
     """How many samples can be evaluated at once in about the memory that training takes."""
-    micro_batch = math.ceil(settings.batch_size / (accelerator.num_processes * settings.accumulation_steps))
-    return _INFERENCE_ROWS_PER_TRAINING_ROW * micro_batch
+    groups = math.ceil(settings.batch_size / (group * accelerator.num_processes * settings.accumulation_steps))
+    return _INFERENCE_ROWS_PER_TRAINING_ROW * groups * group
 
 
 def require_a_possible_batch(settings: RunSettings, accelerator: Accelerator, values_per_sample: int = 0) -> None:

@@ -51,14 +51,15 @@ class Run:
         """The script's settings."""
         self.accelerator = accelerator
         """The script's `Accelerator`."""
-        self.inference_rows = inference_rows(settings, accelerator)
         self._record = Record(settings, accelerator)
         self._earlier_facts = on_main(self._record.earlier_facts)
         self.has_trained: bool = on_main(self._record.has_trained)
         """Whether this launch continues an earlier one, so that the weights will come from the run folder."""
         self.horizon: int = on_main(self._record.horizon)
         """`--steps` as it was when the run began. Give a torch scheduler this, so that more steps don't bend it."""
-        self._tracked = Tracked(accelerator.process_index, accelerator.num_processes, self.inference_rows)
+        self._tracked = Tracked(
+            accelerator.process_index, accelerator.num_processes, inference_rows(settings, accelerator)
+        )
         self._logbook = Logbook(self._record, accelerator.is_main_process)
         self._loop = Loop(settings, accelerator, self._tracked, self._record, self._logbook)
         self._facts: Facts = {}
@@ -128,6 +129,7 @@ class Run:
                 batch can hold an equal part of each.
         """
         layout = choose_layout(self.settings, self.accelerator, self._tracked.game.networks.values(), batch_sizes)
+        self._tracked.game.inference_rows = inference_rows(self.settings, self.accelerator, layout.group_size)
         start = self._begin(layout)
         if not start.was_finished:
             yield from self._loop.steps(start, layout)
@@ -234,6 +236,11 @@ class Run:
                 warn(f"{name} skipped {skipped:,} update(s) whose gradient was not finite.{usual}")
         on_main(lambda: self._logbook.results.summarise(self.step_number))
 
+    @property
+    def inference_rows(self) -> int:
+        """Internal: the most samples to evaluate at once."""
+        return self._tracked.game.inference_rows
+
     def stop_if_asked(self) -> None:
         """Internal: a moment in an evaluation at which a signal may end it."""
         self._loop.watch.stop_if_asked()
@@ -262,7 +269,7 @@ class Run:
     def _export(self, name: str | None, exportable: Exportable, example: Sequence[Any] | Tensor | None) -> None:
         if self._start is None:
             raise UserError("There is nothing to export before the loop over run.steps().")
-        if not self._loop.evaluations.are_deferred:  # or else this is an export in the middle of a step
+        if name is None or not self._loop.evaluations.are_deferred:  # a step may export, and go on
             self._loop.catch_up()
         network = _network(exportable)
         if example is not None:

@@ -7,7 +7,13 @@ def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
     if config["format_version"] == 1:  # it had a fixed set of scores
         lower, higher = ("fid", "fd_resnet18"), ("condition_accuracy", "target_accuracy", "source_accuracy")
         scores = {f"eval/{name}": {"better": "lower" if name in lower else "higher"} for name in lower + higher}
-        return config | {"scores": scores}
+        facts = config.get("facts", {})
+        if "data" in facts and (not facts["data"].get("classes") or config.get("script") == "train_dcgan"):
+            # The run used no labels, so it does not matter that more kinds of label are found now.
+            facts = facts | {
+                "data": {key: each for key, each in facts["data"].items() if key not in ("classes", "labels")}
+            }
+        return config | {"scores": scores, "facts": facts}
     return config
 
 

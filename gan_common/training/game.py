@@ -37,6 +37,7 @@ class Game:
         self.has_played: list[str] = []  # the players that have finished a turn in this launch, in that order
         self.last_step_played = 0
         self.share_parameters: set[str] = set()  # the players that have a parameter in common with another
+        self.first_state: set[tuple[str, str]] = set()  # the names of what the layers held before any pass
         self.named: set[tuple[str, str]] = set()  # the players and kinds of layer that a warning has named
         self._frozen: dict[str, list[nn.Parameter]] = {}  # for the turn in progress, by player
 

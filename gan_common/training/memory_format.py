@@ -1,4 +1,4 @@
-"""Channels-last convolutions for the networks that are known to accept them."""
+"""Channels-last convolutions for our own networks, which are known to accept them."""
 
 from typing import Any, TypeVar
 
@@ -8,16 +8,17 @@ from torch.utils._pytree import tree_map_only
 
 Network = TypeVar("Network", bound=nn.Module)
 
-# Any other forward() may flatten with .view, which fails on a channels-last tensor.
+# Any other code may flatten a weight or an activation with .view, which fails on a channels-last tensor.
 _KNOWN_MODULES = ("torch.nn.", "torchvision.models.resnet", "gan_common.models.", "gan_common.training.")
 
 
 def choose_memory_format(network: Network, channels_last: bool | None = None) -> Network:
     """Convert in place. The network's outputs stay contiguous, so the code around it never meets the format."""
     if channels_last is None:
-        is_known = all(type(layer).__module__.startswith(_KNOWN_MODULES) for layer in network.modules())
+        origins = [type(layer).__module__ for layer in network.modules()]
+        is_ours = origins[0].startswith("gan_common.") and all(each.startswith(_KNOWN_MODULES) for each in origins)
         # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189).
-        channels_last = is_known and not any(each.is_mps for each in network.parameters())
+        channels_last = is_ours and not any(each.is_mps for each in network.parameters())
     weights = [each for each in network.parameters() if each.ndim == 4]
     if channels_last and weights:
         for weight in weights:

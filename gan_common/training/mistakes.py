@@ -88,6 +88,9 @@ def explained(name: str, layout: Layout, is_compiled: bool) -> Iterator[None]:
 def watched(game: Game, turn: Turn, accelerator: Accelerator) -> Iterator[None]:
     """Around a player's first turn, up to its update: warn of what would make the run depend on the layout."""
     state_before, generators_before = _layer_state(game), global_generators(accelerator.device)
+    # What a pass leaves on a layer for later, such as an attention map to plot, was not there at first.
+    game.first_state = game.first_state or set(state_before)
+    state_before = {key: value for key, value in state_before.items() if key in game.first_state}
     yield
     state = _layer_state(game)
     changed: dict[tuple[str, str], list[str]] = defaultdict(list)  # by player and kind of layer

@@ -38,7 +38,7 @@ class Player:
         schedule: A function from the step to a factor on the optimizer's learning rates, such as `lr_schedule` gives.
         max_grad_norm: Above 0, the gradient is clipped to this norm.
         channels_last: Whether to store convolutions channels-last, which is faster but breaks `.view`. By default, only
-            if every module in the network is torch's or gan_common's.
+            for gan_common's own networks, and not if one has been given a layer that is neither torch's nor ours.
     """
 
     def __init__(

@@ -116,6 +116,7 @@ def test_a_bug_in_an_evaluation_saves_first_and_a_full_disk_is_passed_over(error
 
     @t.run.evaluation
     def fails():
+        t.G.network.eval()
         raise error
 
     def run():
@@ -128,6 +129,7 @@ def test_a_bug_in_an_evaluation_saves_first_and_a_full_disk_is_passed_over(error
         with pytest.raises(ZeroDivisionError):
             run()
     assert checkpoints("run") == ([3] if isinstance(error, OSError) else [1])
+    assert t.G.network.training
 
 
 def test_an_evaluation_may_not_change_tracked_state():

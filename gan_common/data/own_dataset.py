@@ -62,7 +62,7 @@ def _start_loader(dataset: Any, plan: Iterator[list[Any]], workers: int) -> Iter
 
 def _stop_workers(reference: weakref.ref[Any]) -> None:
     if (loader := reference()) is not None:
-        loader.__del__()  # the one way that torch offers to stop them, and safe to repeat
+        loader._shutdown_workers()
 
 
 def _ignore_stop_signals(worker: int) -> None:

@@ -44,7 +44,10 @@ class Evaluations:
         self.due = [name for name in self.due if name in self._functions]  # the script may have changed since a kill
         while self.due:
             name, state = self.due[0], self._tracked.small_state_digest()
+            modes = {layer: layer.training for each in self._tracked.game.networks.values() for layer in each.modules()}
             trouble, error = self._attempt(name)
+            for layer, was_training in modes.items():  # one that is cut short never gets to its .train()
+                layer.training = was_training
             if trouble and trouble.rank == _SHORTAGE:
                 warn(f"Step {step} goes without {name.partition(' ')[2]}(), and training is not affected. {trouble}")
             elif trouble:

@@ -1,5 +1,6 @@
 """Making a trained network ready for eval mode, and running it in no more memory than training took."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -43,8 +44,11 @@ def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]],
     norms = [layer for layer in norms if layer.running_mean is not None]
     network.eval()
     seen: dict[nn.Module, list[Moments]] = {norm: [] for norm in norms}
+    calls_in_a_pass = math.inf  # the first batch shows it, and the others can then stop at the last layer
     for number, arguments in enumerate(inputs if norms else ()):
-        for norm, moments in _Measurement(network, norms, arguments, number).take(most_rows):
+        measured = _Measurement(network, norms, arguments, number).take(most_rows, calls_in_a_pass)
+        calls_in_a_pass = len(measured)
+        for norm, moments in measured:
             seen[norm].append(moments)
     for norm, calls in seen.items():
         if calls:
@@ -66,18 +70,19 @@ class _Measurement:
         self._parts: list[tuple[nn.Module, Moments]] = []  # of the first call that is not known, from each piece
         self._calls = 0
 
-    def take(self, most_rows: int) -> list[tuple[nn.Module, Moments]]:
+    def take(self, most_rows: int, most_calls: float) -> list[tuple[nn.Module, Moments]]:
         """A batch in several pieces needs a pass for each call, because a layer's input depends on those before it."""
         with ExitStack() as hooks:
             for norm in self._norms:
                 hooks.enter_context(norm.register_forward_pre_hook(self._before_a_norm))
-            while True:
+            while len(self._known) < most_calls:
                 with repeatable(next(self._network.buffers()).device, "statistics", self._number):
                     in_pieces(self._pass, self._arguments, self._rows, most_rows, ("statistics", self._number))
                 if not self._parts:
-                    return self._known
+                    break
                 self._known.append((self._parts[0][0], _pooled([moments for _, moments in self._parts])))
                 self._parts = []
+        return self._known
 
     def _pass(self, arguments: Sequence[Tensor]) -> None:
         self._calls, self._is_whole = 0, len(tree_leaves(arguments)[0]) == self._rows

@@ -1,9 +1,7 @@
 """What a run has to show: its scores, its exports, and the summary at its end. For the main process."""
 
 import math
-import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
@@ -75,21 +73,11 @@ class Results:
 
     def _keep_if_best(self, step: int, score: Score, network: nn.Module) -> None:
         """The export itself remembers the best score, so the two can't disagree after a kill."""
-        folder = self._best_folder(score.key)
+        folder = self._record.folder.best_export_for(score.key)
         best = export_description(folder)
         sign = 1 if score.better == "lower" else -1
         if best is None or sign * score.value <= sign * best["score"]["value"]:
             write_export(folder, network, step, score.as_json(), self._record.origin)
-
-    def _best_folder(self, key: str) -> Path:
-        """The first score to ask gets export/best, and each later one a folder with its name."""
-        name = re.sub(r"[^\w.-]", "-", key.removeprefix("eval/"))
-        candidates = ["best", f"best-{name}", f"best-{name}-{state_digest(key)[:8]}"]  # a/b and a-b are spelt alike
-        for folder in (self._record.folder.export / each for each in candidates):
-            there = export_description(folder)
-            if there is None or there["score"]["key"] == key:
-                break
-        return folder
 
 
 def _weights_digest(network: nn.Module) -> str:

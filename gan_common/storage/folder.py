@@ -12,8 +12,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from gan_common.files import encoded, new_folder, read_json, write_atomically, write_json, writing
+from gan_common.files import digest, encoded, new_folder, read_json, write_atomically, write_json, writing
 from gan_common.messages import UserError
+from gan_common.storage.export import export_description
 from gan_common.storage.export_files import has_export
 from gan_common.storage.metrics_file import MetricsFile
 from gan_common.storage.migrations import upgraded_config
@@ -77,7 +78,8 @@ class RunFolder:
             for folder in (self.samples, self.checkpoints):
                 folder.mkdir(exist_ok=True)
             for leftover in list(self.path.rglob(".*.partial")):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+                shutil.rmtree(leftover, ignore_errors=True)  # an export's is a folder
+                leftover.unlink(missing_ok=True)
             for stale in set(self.path.glob(".evaluations-due-*")) - {self._due_file(steps_done)}:
                 stale.unlink()
 
@@ -95,10 +97,22 @@ class RunFolder:
                 write_atomically(first.with_name(f"{path.stem}-after-step-{steps_done}.py"), source)
 
     def best_exports(self) -> list[Path]:
-        return [each for each in self._further_exports() if each.name.partition("-")[0] == "best"]
+        """Not a copy that the user has made of one, under another name."""
+        folders = filter(Path.is_dir, self.export.glob("best*"))
+        scores = {each: (export_description(each) or {}).get("score") for each in folders}
+        return sorted(each for each, score in scores.items() if score and each.name in _best_names(score["key"]))
+
+    def best_export_for(self, key: str) -> Path:
+        """The first score to ask gets export/best, and each later one a folder with its name."""
+        for folder in (self.export / name for name in _best_names(key)):
+            there = export_description(folder)
+            if there is None or (there["score"] or {}).get("key") == key:
+                break
+        return folder
 
     def named_exports(self) -> list[Path]:
-        return [each for each in self._further_exports() if each not in self.best_exports()]
+        folders = set(filter(Path.is_dir, self.export.glob("[!.]*"))) - set(self.best_exports())
+        return sorted(filter(has_export, folders))
 
     def note_evaluations_due(self, step: int, names: list[str]) -> None:
         """So that a launch which continues from this step's checkpoint can make up for them."""
@@ -126,8 +140,10 @@ class RunFolder:
         name = key.removeprefix("samples/").replace("/", "-")
         write_atomically(self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png"), encoded(picture))
 
-    def _further_exports(self) -> list[Path]:
-        return [each for each in sorted(self.export.glob("[!.]*")) if each.is_dir() and has_export(each)]
-
     def _due_file(self, step: int) -> Path:
         return self.path / f".evaluations-due-{step}.json"
+
+
+def _best_names(key: str) -> list[str]:
+    name = re.sub(r"[^\w.-]", "-", key.removeprefix("eval/"))
+    return ["best", f"best-{name}", f"best-{name}-{digest(key)[:8]}"]  # the last, because a/b and a-b are spelt alike

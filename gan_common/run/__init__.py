@@ -5,7 +5,7 @@ from gan_common.run.fine_tuning import FineTuneSettings, fine_tune
 from gan_common.run.launch import accelerator_options
 from gan_common.run.run import Run
 from gan_common.settings.command_line import parse_settings
-from gan_common.settings.fields import Count, RunSettings, option
+from gan_common.settings.fields import Count, RunSettings, added, option
 from gan_common.storage.export import load_export
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Run",
     "RunSettings",
     "accelerator_options",
+    "added",
     "fine_tune",
     "load_export",
     "option",

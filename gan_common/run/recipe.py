@@ -18,13 +18,15 @@ class Recipe:
 
     def __init__(self, settings: RunSettings) -> None:
         self.values, self.options = split_settings(settings)
-        self._locations = with_role(settings, "location")
-        self._fixed_locations = with_role(settings, "fixed location")
+        self._locations = set(with_role(settings, "location"))
+        self._fixed_locations = set(with_role(settings, "fixed location"))
+        self._before_they_were_added = with_role(settings, "added")
 
     def require_same(self, folder: Path, before: dict[str, Any], sources: Collection[str] | None) -> None:
         """`sources` name the tracked data. While they are None, any text might turn out to be one."""
         may_differ = {"steps", *self._data_settings(sources)}
-        # A setting that one side lacks was added to the script or removed from it, and can't be compared.
+        before = self._before_they_were_added | before
+        # Any other setting that one side lacks was added to the script or removed from it, and can't be compared.
         compared = {name: value for name, value in self.values.items() if name in before and name not in may_differ}
         _refuse(
             folder,
@@ -33,8 +35,9 @@ class Recipe:
 
     def hash(self, script: str, horizon: int, facts: Facts, sources: Collection[str]) -> str:
         """The same for runs that make the same updates: on any layout, wherever the data is, extended or not."""
-        places = self._data_settings(sources) | self._fixed_locations
-        settings = {name: value for name, value in self.values.items() if name not in places} | {"steps": horizon}
+        unused = {name for name, default in self._before_they_were_added.items() if self.values[name] == default}
+        left_out = self._data_settings(sources) | self._fixed_locations | unused
+        settings = {name: value for name, value in self.values.items() if name not in left_out} | {"steps": horizon}
         return digest(script, settings, facts)[:12]
 
     def public(self, sources: Collection[str]) -> dict[str, Any]:

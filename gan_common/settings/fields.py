@@ -19,6 +19,17 @@ def option(default: Any) -> Any:
     return field(default=default, metadata={"role": "option"})
 
 
+def added(default: Any) -> Any:
+    """Declare a setting of the recipe that is newer than some of your runs, which behaved as its default does.
+
+    At that default it stays out of the recipe's hash, so old and new runs still group. An old run continues only at it.
+
+    Args:
+        default: The value that changes nothing, as in `noise_weight: float = added(0.0)`.
+    """
+    return field(default=default, metadata={"role": "added"})
+
+
 def location(default: Any, *, may_move: bool = True) -> Any:
     """Declare a setting that says where something is, when a fact of the run already says what it holds.
 
@@ -94,16 +105,17 @@ class RunSettings(WandbSettings, _Keeping, _Computing, _Length):
     """Subclass this in a script. A setting that the script adds is part of the recipe, unless it is an `option`."""
 
 
-def with_role(settings: RunSettings, role: str) -> set[str]:
-    """The names that `option` or `location` declared. A setting keeps its role when a script redeclares it."""
+def with_role(settings: RunSettings, role: str) -> dict[str, Any]:
+    """The defaults that `option`, `added` or `location` declared. A setting keeps its role when it is redeclared."""
     bases = [base for base in type(settings).__mro__ if is_dataclass(base)]
-    return {each.name for base in bases for each in fields(base) if each.metadata.get("role") == role}
+    declared = [each for base in bases for each in fields(base) if each.metadata.get("role") == role]
+    return _as_saved({each.name: each.default for each in declared})
 
 
 def split_settings(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The recipe and the options."""
     names = with_role(settings, "option")
-    values = json.loads(json.dumps(asdict(settings), default=str))  # as they will read back from config.json
+    values = _as_saved(asdict(settings))
     return (
         {name: value for name, value in values.items() if name not in names},
         {name: value for name, value in values.items() if name in names},
@@ -112,3 +124,8 @@ def split_settings(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _as_saved(values: dict[str, Any]) -> dict[str, Any]:
+    """As they will read back from config.json."""
+    return json.loads(json.dumps(values, default=str))

@@ -10,6 +10,7 @@ from hypothesis import settings
 from gan_common.evaluation import frechet
 from gan_common.evaluation.extractors import Extractor
 from gan_common.messages import already_warned, set_elsewhere
+from gan_common.run import exactness
 from gan_common.trained import scoring
 from support import reset_accelerate, write_images, write_random_inception
 
@@ -47,6 +48,7 @@ def _fresh_process_state(tmp_path, monkeypatch):
     yield
     torch.set_default_dtype(torch.float32)
     reset_accelerate()
+    exactness._changes.close()
     already_warned.clear()
     set_elsewhere.clear()
 

@@ -15,6 +15,7 @@ from gan_common.processes import from_all, wait_patiently
 from gan_common.training import positions
 from gan_common.training.preparing import _settle_buckets
 from support import reset_accelerate
+from test_global_gradients import networks, play_with_gradients
 from toy import toy
 
 RANK = int(os.environ["RANK"])
@@ -133,6 +134,18 @@ def masks_and_counts():
     return [batch.gather(is_odd).tolist(), batch.sum(is_odd).item(), round(batch.mean(is_odd).item(), 6)]
 
 
+def global_gradients():
+    """Over uneven shares, and DDP must still serve the turn that follows. `seen` compares the ranks."""
+    seen = []
+    for exact in (False, True):
+        reset_accelerate()
+        t = toy(*networks(), output_dir=f"gradients-{exact}", batch_size=10, accumulation_steps=2, exact=exact)
+        for batch in t.batches():
+            gradients, expected = (torch.stack(each).tolist() for each in play_with_gradients(t, batch))
+        seen.append([gradients, expected, t.G.network[2].weight.tolist()])
+    return seen
+
+
 def with_inputs_moved_as_on_a_gpu():
     network = nn.Linear(4, 1)
     model = nn.parallel.DistributedDataParallel(network)
@@ -161,6 +174,7 @@ SCENES = [
     state_that_differs,
     a_global_mean_inside_an_uneven_loop,
     masks_and_counts,
+    global_gradients,
     with_inputs_moved_as_on_a_gpu,
     slower_than_the_timeout,
 ]

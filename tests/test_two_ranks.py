@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from gan_common import UserError
 from support import launch, metrics
@@ -86,3 +87,8 @@ def test_a_global_mean_that_would_hang_is_refused(seen):
 
 def test_masks_are_gathered_and_counted_over_uneven_shares(seen):
     assert seen["masks_and_counts"] == [[False, True, False, True, False], 2, 0.4]
+
+
+def test_global_gradients_are_the_whole_batchs(seen):
+    for gradients, expected, _ in seen["global_gradients"]:
+        torch.testing.assert_close(torch.tensor(gradients), torch.tensor(expected))

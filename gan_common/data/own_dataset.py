@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from gan_common.messages import UserError
 from gan_common.processes import STOP_SIGNALS
-from gan_common.training.streams import Draw, Stream
+from gan_common.training.streams import Draw, Stream, once_per_share
 
 
 def dataset_stream(dataset: Any, *, workers: int = 2, batch_size: int | None = None) -> Stream:
@@ -44,7 +44,7 @@ def dataset_stream(dataset: Any, *, workers: int = 2, batch_size: int | None = N
         loaders[replace(draw, step=draw.step + 1)] = loader
         return tree_map_only(Tensor, draw.to_device, _only_tensors(next(loader)))
 
-    return stream
+    return once_per_share(stream)
 
 
 def require_map_style(dataset: Any) -> None:

@@ -77,7 +77,7 @@ class Images:
             return shared_rows(sharing, self.chunks, partial(self.extract, extractor))
 
         data = self.items
-        if not isinstance(data, ImageSet) or self.through or self.rows is None:
+        if not isinstance(data, ImageSet) or self.through or self.rows is None or sharing.is_exact:
             return extract()
         name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, self.rows.tolist(), extractor.weights)
         cached = _read_cache(name) if sharing.accelerator.is_main_process else torch.empty(0)

@@ -73,10 +73,11 @@ class Sharing:
     accelerator: Accelerator
     most_rows: int = CHUNK
     stop_if_asked: Callable[[], None] = lambda: None
+    is_exact: bool = False  # then nothing that was computed in another way may be reused
 
     @classmethod
     def of(cls, run: Run) -> "Sharing":
-        return cls(run.accelerator, run.inference_rows, run.stop_if_asked)
+        return cls(run.accelerator, run.inference_rows, run.stop_if_asked, run.settings.exact)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from gan_common.memory import require_memory
 from gan_common.messages import UserError, say
 from gan_common.settings.fields import RunSettings
 from gan_common.training.conversion import group_size
-from gan_common.training.layout import Layout, group_for_sources
+from gan_common.training.layout import Layout, group_for_sources, pieces_for
 
 _INFERENCE_ROWS_PER_TRAINING_ROW = 4  # a pass without gradients keeps no activations
 _BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
@@ -23,7 +23,7 @@ _BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices a
 
 def inference_rows(settings: RunSettings, accelerator: Accelerator, group: int = 1) -> int:
     """How many samples can be evaluated at once in about the memory that training takes."""
-    groups = math.ceil(settings.batch_size / (group * accelerator.num_processes * settings.accumulation_steps))
+    groups = math.ceil(settings.batch_size / (group * (_pieces(settings, group) or _shares(settings, accelerator))))
     return _INFERENCE_ROWS_PER_TRAINING_ROW * groups * group
 
 
@@ -48,7 +48,8 @@ def require_possible_networks(settings: RunSettings, accelerator: Accelerator, b
     weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False))
     require_memory(_BYTES_PER_WEIGHT * weights, f"Training networks of {weights:,} weights", fix, accelerator.device)
     has_groups = any(isinstance(layer, _BatchNorm) and layer.training for layer in layers)
-    Layout(settings.batch_size, settings.norm_group if has_groups else 1, accelerator.num_processes)  # it checks itself
+    group = settings.norm_group if has_groups else 1
+    Layout(settings.batch_size, group, accelerator.num_processes, pieces=_pieces(settings, group))  # it checks itself
 
 
 def choose_layout(
@@ -56,26 +57,36 @@ def choose_layout(
 ) -> Layout:
     group = group_size(networks)
     if group == 1:
-        shares = accelerator.num_processes * settings.accumulation_steps
-        group = group_for_sources(settings.batch_size, batch_sizes, shares)
+        group = group_for_sources(settings.batch_size, batch_sizes, _shares(settings, accelerator))
     layout = Layout(
         settings.batch_size,
         group,
         accelerator.num_processes,
         accelerator.process_index,
         settings.accumulation_steps,
+        _pieces(settings, group),
     )
     for size in batch_sizes:
         layout.rows(size)  # refuses one that does not divide
     sizes = " + ".join(str(len(groups) * group) for groups in layout.micro_batches[:16])
     precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
     say(
-        f"Batch of {layout.batch_size} on {layout.processes} {accelerator.device.type} process(es) in {precision}; "
+        f"Batch of {layout.batch_size} on {layout.processes} {accelerator.device.type} process(es) in {precision}"
+        f"{', exact' * layout.is_exact}; "
         f"this one takes {sizes}{' + ...' * (len(layout.micro_batches) > 16)}."
     )
-    if len(layout.micro_batches) < settings.accumulation_steps:
+    if len(layout.micro_batches) < settings.accumulation_steps and not layout.is_exact:
         say(
             f"That is fewer than --accumulation-steps {settings.accumulation_steps}, because a group of {group} "
             "can't be split. The run is the same."
         )
     return layout
+
+
+def _shares(settings: RunSettings, accelerator: Accelerator) -> int:
+    return accelerator.num_processes * (1 if settings.exact else settings.accumulation_steps)
+
+
+def _pieces(settings: RunSettings, group: int) -> int:
+    """0 unless the run is exact."""
+    return max(pieces_for(settings.batch_size, group, settings.norm_group), 1) if settings.exact else 0

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gan_common.messages import UserError, already_warned, warn
 from gan_common.processes import on_main
 from gan_common.run.dealing import choose_layout, inference_rows, require_a_possible_batch, require_possible_networks
+from gan_common.run.exactness import set_exactness
 from gan_common.run.launch import check_launch
 from gan_common.run.logbook import Logbook
 from gan_common.run.loop import Loop
@@ -45,6 +46,7 @@ class Run:
             observer.on_settings(settings)
         already_warned.clear()
         check_launch(accelerator)
+        set_exactness(settings, accelerator)
         require_a_possible_batch(settings, accelerator)
         set_seed(settings.seed % 2**32)
         self.settings = settings

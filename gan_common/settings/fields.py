@@ -64,6 +64,8 @@ class _Computing:
     """Compile the networks with torch.compile, where that is safe. The first steps take a while."""
     deterministic: bool = option(False)
     """Ask a GPU for repeatable kernels, which are slower."""
+    exact: bool = option(False)
+    """Give the same bits on any layout, on one kind of device. It is slower, and uses one thread in each process."""
     profile: bool = option(False)
     """Time the first steps, say where the time goes, and save a trace. Training goes on."""
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from gan_common.messages import UserError
 from gan_common.training.layout import Layout
 from gan_common.training.place import Place, at, current_place
 from gan_common.training.streams import Noise
+from gan_common.training.sums import NOTHING, GlobalSum
 
 
 class MicroBatch(SimpleNamespace):
@@ -25,17 +25,22 @@ PerSample = Callable[[MicroBatch], Tensor]
 class Batch:
     """This process's share of a global batch. `Step.batch` draws it, and `Player.turn` hands it out in micro-batches.
 
-    `mean`, `sum` and `gather` give the same result on every process and on any layout, without gradients. Every
-    process must call them, before or after a loop over micro-batches and not inside it.
+    `mean`, `sum`, `gather` and `gradients` give the same result on every process and on any layout, without a graph.
+    Every process must call them, before or after a loop over micro-batches and not inside it.
     """
 
     def __init__(
-        self, layout: Layout, key: tuple[int, ...], values: dict[str, Any], noises: Sequence[tuple[Tensor, Noise]]
+        self,
+        layout: Layout,
+        key: tuple[int, ...],
+        micro_batches: Sequence[MicroBatch],
+        noises: Sequence[tuple[Tensor, Noise]],
     ) -> None:
         self.layout = layout
+        self.scaler: torch.amp.GradScaler | None = None  # of the player whose turn it is
         self._key = key
         self._noises = noises
-        self._parts = [(groups, self._cut(values, groups)) for groups in layout.micro_batches]
+        self._parts = list(zip(layout.micro_batches, micro_batches, strict=True))
 
     def mean(self, per_sample: PerSample) -> Tensor:
         """The mean over the global batch.
@@ -43,8 +48,7 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        parts = self._compute(per_sample)
-        return self._add_up(torch.stack([fraction * _inexact(rows).mean(0) for fraction, rows in parts]).sum(0))
+        return self._add_up([fraction * _inexact(rows).mean(0) for fraction, rows in self._compute(per_sample)])
 
     def sum(self, per_sample: PerSample) -> Tensor:
         """The sum over the global batch.
@@ -52,7 +56,7 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        return self._add_up(torch.stack([rows.sum(0) for _, rows in self._compute(per_sample)]).sum(0))
+        return self._add_up([rows.sum(0) for _, rows in self._compute(per_sample)])
 
     def gather(self, per_sample: PerSample) -> Tensor:
         """The rows of the whole global batch, in the order that the stream `positions` numbers them.
@@ -64,12 +68,35 @@ class Batch:
         if any(len(rows) % len(groups) for rows, groups in zip(parts, layout.micro_batches, strict=True)):
             raise UserError("batch.gather() needs a row for each sample. Don't reduce or filter them in the function.")
         own = torch.cat(parts)
-        if layout.processes == 1:
+        if layout.processes == 1 and not layout.is_exact:  # an exact run needs the strides to be alike too
             return own
         # Shares may be uneven, which all_gather can't handle, so each process fills in its rows of a sum.
-        whole = own.new_zeros(len(own) // len(layout.share) * layout.groups, *own.shape[1:])
+        whole = own.new_full((len(own) // len(layout.share) * layout.groups, *own.shape[1:]), NOTHING)
         whole[layout.rows(len(whole))] = own
-        return self._add_up(whole)
+        if layout.processes > 1:
+            torch.distributed.all_reduce(whole)
+        return whole
+
+    def gradients(self, losses: Callable[[MicroBatch], Sequence[Tensor]], parameter: Tensor) -> list[Tensor]:
+        """The gradient of each of some losses over the global batch, such as an adaptive weight compares.
+
+        Call it in a turn, before the loop over micro-batches. It costs a forward pass, and changes no `.grad`, running
+        statistic or log. If fp16 overflows, that gradient is all NaN, so an update that depends on it is skipped and
+        the loss scale falls.
+
+        Args:
+            losses: A function from a micro-batch to a list of losses, each a mean over its samples.
+            parameter: A parameter of the player whose turn it is.
+        """
+        if self.scaler is None or not parameter.requires_grad:
+            raise UserError("Call batch.gradients() in a player's turn, with a parameter that learns in that turn.")
+        totals = GlobalSum[int](self.layout)
+        scale = self.scaler.scale(parameter.new_ones(()))  # or small gradients would vanish in fp16
+        # A compiled graph allows only one backward pass.
+        with torch.enable_grad(), torch.compiler.set_stance("force_eager"), closing(self._visit_all()) as parts:
+            for fraction, micro in parts:
+                totals.add(dict(enumerate(_gradient(loss, parameter, fraction * scale) for loss in losses(micro))))
+        return [(each / scale).where(each.isfinite().all(), torch.nan) for each in totals.total().values()]
 
     def visit(self, purpose: str, *, learns: bool = False) -> Generator[tuple[float, MicroBatch], None, None]:
         """Internal: each micro-batch with its fraction of the global batch, while the layers know its place."""
@@ -83,32 +110,38 @@ class Batch:
         address = tensor.untyped_storage().data_ptr()
         return next((noise for drawn, noise in self._noises if drawn.untyped_storage().data_ptr() == address), None)
 
-    @torch.no_grad()
-    def _compute(self, per_sample: PerSample) -> list[tuple[float, Tensor]]:
+    def _visit_all(self) -> Generator[tuple[float, MicroBatch], None, None]:
         if current_place() is not None and not self.layout.has_equal_micro_batch_counts:
             raise UserError(
                 "A value over the global batch was asked for inside a loop over micro-batches. The processes have "
                 "different numbers of those, and would wait for each other for ever. Ask before the loop."
             )
-        with closing(self.visit("mean")) as parts:  # one purpose, so that all three see the same dropout masks
+        return self.visit("mean")  # one purpose, so that all such values see the same dropout masks
+
+    @torch.no_grad()
+    def _compute(self, per_sample: PerSample) -> list[tuple[float, Tensor]]:
+        with closing(self._visit_all()) as parts:
             computed = [(fraction, per_sample(micro)) for fraction, micro in parts]
         if computed[0][1].ndim == 0:
             raise UserError("The function gave one number for a whole micro-batch. Give a row for each sample.")
         return computed
 
-    def _add_up(self, tensor: Tensor) -> Tensor:
-        if self.layout.processes > 1:
-            torch.distributed.all_reduce(tensor := tensor.contiguous())
-        return tensor
+    def _add_up(self, terms: list[Tensor]) -> Tensor:
+        total, dtype = GlobalSum[int](self.layout), terms[0].dtype
+        for term in terms:
+            total.add({0: (term.float() if dtype in (torch.float16, torch.bfloat16) else term).contiguous()})
+        return total.total()[0].to(dtype)
 
-    def _cut(self, values: dict[str, Any], groups: range) -> MicroBatch:
-        share = self.layout.share
 
-        def rows(tensor: Tensor) -> Tensor:
-            per_group = len(tensor) // len(share)
-            return tensor[(groups.start - share.start) * per_group : (groups.stop - share.start) * per_group]
-
-        return MicroBatch(**tree_map_only(Tensor, rows, values))
+def _gradient(loss: Tensor, parameter: Tensor, weight: Tensor) -> Tensor:
+    if loss.ndim:
+        raise UserError("batch.gradients() needs a list of losses, each one number: a mean over the micro-batch.")
+    gradient = None
+    if loss.requires_grad:
+        (gradient,) = torch.autograd.grad(loss * weight, parameter, retain_graph=True, allow_unused=True)
+    if gradient is None:
+        raise UserError("A loss that was given to batch.gradients() does not depend on the parameter. Detach less.")
+    return gradient.clone(memory_format=torch.contiguous_format)
 
 
 def _inexact(values: Tensor) -> Tensor:

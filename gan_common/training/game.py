@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from gan_common.messages import UserError
 from gan_common.training.batch import Batch
+from gan_common.training.running_statistics import Measured
 from gan_common.training.step import Step
+from gan_common.training.sums import GlobalSum
 
 
 @dataclass
@@ -20,7 +22,11 @@ class Turn:
     fraction: float = 0.0  # the current micro-batch's, of the global batch
     was_called: bool = False  # whether the current micro-batch called the player, and not only parts of its network
     through_ddp: bool = False  # whether DDP saw that call, and so averages the gradients
-    logged: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.logged = GlobalSum[str](self.batch.layout)
+        self.gradients = GlobalSum[int](self.batch.layout)  # an exact run adds them up here, and not in `.grad`
+        self.measured: list[Measured] = []  # by BatchNorm, in each micro-batch
 
     @property
     def length(self) -> int:
@@ -73,11 +79,12 @@ class Game:
     @contextmanager
     def thawed(self, name: str) -> Iterator[None]:
         """Let a frozen player build a graph for its own turn."""
-        _require_grad(self._frozen[name], True)
+        frozen = self._frozen.get(name, [])
+        _require_grad(frozen, True)
         try:
             yield
         finally:
-            _require_grad(self._frozen[name], False)
+            _require_grad(frozen, required=False)
 
     def _require_a_clean_start(self) -> None:
         if self.turn is not None:

@@ -3,9 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gan_common.messages import UserError
+
+_FEWEST_PIECES = 8  # so that a small batch still serves 8 devices
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Layout:
     processes: int = 1
     rank: int = 0
     accumulation_steps: int = 1
+    pieces: int = 0  # with --exact, the batch is cut into this many micro-batches, whatever the layout is
 
     def __post_init__(self) -> None:
         if self.batch_size % self.group_size:
@@ -35,30 +43,56 @@ class Layout:
                 f"{self.groups} group(s) of {self.group_size} and no further.\n"
                 f"Use {', or '.join(fixes)}. Fewer processes give the same run; the other changes give another."
             )
+        if self.is_exact and self.processes > self.pieces:
+            raise UserError(
+                f"With --exact, a batch of {self.batch_size} is {self.pieces} fixed micro-batch(es), which "
+                f"{self.processes} processes can't share.\n"
+                f"Use at most {self.pieces} process(es), or --norm-group {self.batch_size // self.processes}. Fewer "
+                "processes give the same bits, and another --norm-group does not."
+            )
+
+    @property
+    def is_exact(self) -> bool:
+        return self.pieces > 0
 
     @property
     def groups(self) -> int:
         return self.batch_size // self.group_size
 
-    @property
+    @cached_property
     def share(self) -> range:
         """The groups that this process computes."""
+        if self.is_exact:
+            return range(self.micro_batches[0].start, self.micro_batches[-1].stop)
         return _deal(range(self.groups), self.processes)[self.rank]
 
-    @property
+    @cached_property
     def micro_batches(self) -> list[range]:
+        if self.is_exact:
+            pieces = _deal(range(self.groups), self.pieces)
+            return [pieces[number] for number in self.pieces_of(self.rank)]
         return _deal(self.share, min(self.accumulation_steps, len(self.share)))
+
+    def pieces_of(self, rank: int) -> range:
+        """The numbers of the fixed micro-batches that a process computes in an exact run."""
+        return _deal(range(self.pieces), self.processes)[rank]
 
     @property
     def accumulates(self) -> bool:
-        """Whether any process has more than one micro-batch."""
-        return self.accumulation_steps > 1 and self.groups > self.processes
+        """Whether the user asked to save memory, and any process has more than one micro-batch."""
+        return self.accumulation_steps > 1 and (self.pieces or self.groups) > self.processes
 
     @property
     def has_equal_micro_batch_counts(self) -> bool:
+        if self.is_exact:
+            return self.pieces % self.processes == 0
         return self.groups % self.processes == 0 or self.accumulation_steps <= self.groups // self.processes
 
     def memory_advice(self) -> str:
+        if self.is_exact and self.accumulation_steps == 1 and self.pieces > self.processes:
+            return "Use --accumulation-steps 2, which keeps no pass between turns. The run will be the same."
+        if self.is_exact:
+            return "With --exact, only a smaller --norm-group makes micro-batches smaller, and it gives another run."
         most = math.ceil(self.groups / self.processes)  # groups on any one process
         at_once = math.ceil(most / self.accumulation_steps)
         if at_once > 1:
@@ -70,8 +104,8 @@ class Layout:
             f"Try --mixed-precision bf16, or change the recipe: {smaller_group}smaller networks or images."
         )
 
-    def rows(self, batch_size: int) -> slice:
-        """This process's rows of a stream that has `batch_size` rows in the global batch."""
+    def rows(self, batch_size: int, groups: range | None = None) -> slice:
+        """The rows in some groups, by default this process's, of a stream with `batch_size` in the global batch."""
         per_group, remainder = divmod(batch_size, self.groups)
         if remainder or per_group < 1:
             fits = [count * self.groups for count in (per_group, per_group + 1) if count > 0]
@@ -79,7 +113,23 @@ class Layout:
                 f"A source's batch of {batch_size} can't be spread evenly over the {self.groups} groups of the "
                 f"global batch. Use {' or '.join(map(str, fits))}."
             )
-        return slice(self.share.start * per_group, self.share.stop * per_group)
+        groups = groups or self.share
+        return slice(groups.start * per_group, groups.stop * per_group)
+
+    def cut(self, values: Any, groups: range) -> Any:
+        """Of tensors that hold this process's share, the rows in some of its groups."""
+
+        def rows(tensor: Tensor) -> Tensor:
+            per_group, first = len(tensor) // len(self.share), self.share.start
+            return tensor[(groups.start - first) * per_group : (groups.stop - first) * per_group]
+
+        return tree_map_only(Tensor, rows, values)
+
+
+def pieces_for(batch_size: int, group_size: int, norm_group: int) -> int:
+    """How many micro-batches an exact run has. Each is about `norm_group` samples, even without BatchNorm."""
+    pieces = max(math.ceil(batch_size / norm_group), min(_FEWEST_PIECES, math.ceil(batch_size / 2)))
+    return min(pieces, batch_size // group_size)
 
 
 def group_for_sources(batch_size: int, source_sizes: Sequence[int], shares: int) -> int:

@@ -1,6 +1,6 @@
 """A network with its optimizer, and the turns in which it learns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -18,9 +18,10 @@ from gan_common.training.compiling import Compiled
 from gan_common.training.copying import plain_copy
 from gan_common.training.game import Game, Turn
 from gan_common.training.inference import settle_for_inference
+from gan_common.training.layout import Layout
 from gan_common.training.memory_format import choose_memory_format
 from gan_common.training.place import Place, at, current_place
-from gan_common.training.preparing import average_gradients, prepare
+from gan_common.training.preparing import average_gradients, give_gradients, prepare, take_gradients
 from gan_common.training.running_statistics import Measured, RunningStatistics
 from gan_common.training.schedules import Schedule, lr_schedule
 from gan_common.training.spectral import iterate_spectral_norms
@@ -67,7 +68,8 @@ class Player:
         self._name, self._game = "", Game()  # until the run tracks it
         self._compiled: Compiled | None = None
         self._statistics = RunningStatistics(network)
-        self._kept: dict[tuple[int, ...], tuple[Any, Measured]] = {}  # passes of `shared`, by their inputs' positions
+        # Passes of `shared`, by their groups and their inputs' positions. None stands for one that must be repeated.
+        self._kept: dict[tuple[range, tuple[int, ...]], tuple[Any, Measured] | None] = {}
         self._kept_batch: tuple[int | str, ...] = ()
         self._logged: dict[str, Tensor] = {}  # the latest of each value
         self._unreported: set[str] = set()
@@ -79,10 +81,10 @@ class Player:
             args: The network's arguments.
             kwargs: The network's keyword arguments.
         """
-        turn = self._game.turn
+        turn, place = self._game.turn, current_place()
         if turn is not None:
             signature.remember(self.network, args, kwargs, turn.batch)
-        if turn is None or turn.name != self._name or not torch.is_grad_enabled():
+        if turn is None or turn.name != self._name or not torch.is_grad_enabled() or (place and not place.learns):
             return self.network(*args, **kwargs)
         turn.was_called, turn.through_ddp = True, self._fits_ddp()
         with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
@@ -110,17 +112,18 @@ class Player:
                 game.turn_of(name, batch) as turn,
                 game.step.timed(f"{name}'s turn"),
             ):
-                self._accelerator.gradient_accumulation_steps = turn.length
+                # Accelerate would divide by this count, and an exact run must round alike whatever it is.
+                self._accelerator.gradient_accumulation_steps = 1 if batch.layout.is_exact else turn.length
                 self._accelerator.step = 0
+                batch.scaler = self.updater.scaler
                 with (
                     nullcontext() if name in game.has_played else self._first_turn(turn),
-                    self._statistics.recording() as measured,
-                    closing(batch.visit(f"turn of {name}", learns=True)) as parts,
+                    closing(self._hand_out(turn)) as micro_batches,
                 ):
-                    yield _hand_out(turn, parts)
-                self._update(turn, measured)
+                    yield micro_batches
+                self._update(turn)
         finally:
-            self._kept = {}
+            self._kept, batch.scaler = {}, None
 
     def backward(self, loss: Tensor, **logged: Tensor) -> None:
         """Add one micro-batch's gradient. Call it once for each, inside `accelerator.accumulate(player.model)`.
@@ -136,14 +139,17 @@ class Player:
         mistakes.check_backward(turn, self.model, accelerator)
         if turn.name not in self._game.has_played:
             require_logits_within(loss)
+        is_exact = turn.batch.layout.is_exact
         # Accelerate divides by the number of micro-batches and DDP by the number of processes, as if all were equal.
-        weight = turn.fraction * turn.length * accelerator.num_processes
+        weight = turn.fraction if is_exact else turn.fraction * turn.length * accelerator.num_processes
         # 0 times a non-finite loss is NaN, which reaches every rank through the gradient and makes all of them skip.
         accelerator.backward(self.updater.scaler.scale(loss * (weight + 0 * loss.detach())))
         turn.finished += 1
-        for key, values in {"loss": loss, **logged}.items():
-            mean = values.detach().to(torch.get_default_dtype()).mean()
-            turn.logged[key] = turn.logged.get(key, 0.0) + turn.fraction * mean
+        if is_exact:
+            turn.gradients.add(take_gradients(self.network))
+        values = {key: each.detach().to(torch.get_default_dtype()) for key, each in {"loss": loss, **logged}.items()}
+        means = torch._foreach_mul([each.mean() if each.ndim else each for each in values.values()], turn.fraction)
+        turn.logged.add(dict(zip(values, means, strict=True)))
 
     def logged(self, key: str) -> Tensor:
         """The global batch's mean of a value in the latest finished turn that logged it, as a tensor on the device.
@@ -170,23 +176,24 @@ class Player:
         game, turn, place = self._game, self._game.turn, current_place()
         if place is None or place.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
-        batch_key, call = place.key[:-1], place.positions_of(inputs)
-        if batch_key != self._kept_batch:
-            self._kept, self._kept_batch = {}, batch_key
+        layout, call = game.step.layout, (place.groups, place.positions_of(inputs))
+        if place.key[:-1] != self._kept_batch:
+            self._kept, self._kept_batch = {}, place.key[:-1]
         is_own_turn = turn is not None and turn.name == self._name
-        same_in_both_turns = replace(place, key=(*batch_key, "shared", *call))  # the key decides the dropout masks
         # A parameter that the other player shares is about to change, which would make a kept pass stale.
-        may_keep = turn and not (is_own_turn or turn.batch.layout.accumulates or self._name in game.share_parameters)
-        if turn and may_keep and call not in self._kept:
+        may_keep = turn and not is_own_turn and self._name not in game.share_parameters
+        if turn and may_keep and (layout.is_exact or not layout.accumulates):
             signature.remember(self.network, inputs, {}, turn.batch)
-            self._kept[call] = self._forward_with_graph(inputs, same_in_both_turns)
+            self._kept.setdefault(call, None)
         if call in self._kept:
-            output, measured = self._kept[call]
+            output, measured = self._kept[call] or self._forward_with_graph(place, call[1])
+            if not layout.accumulates:
+                self._kept[call] = output, measured
             if turn and is_own_turn and place.learns:
                 turn.was_called, turn.through_ddp = True, self._fits_ddp()
                 self._statistics.collect(measured)
         else:
-            with at(same_in_both_turns):
+            with at(_same_in_both_turns(place, call[1])):
                 output = self(*inputs)
         return output if is_own_turn else tree_map_only(Tensor, Tensor.detach, output)
 
@@ -260,39 +267,56 @@ class Player:
 
     def _fits_ddp(self) -> bool:
         """DDP serves exactly the parameters that required grad when it was made."""
-        return self.model is not self.network and self._frozen_names() == self._frozen_for_ddp
+        if self.model is self.network or self._game.step.layout.is_exact:  # its sums depend on the number of processes
+            return False
+        return self._frozen_names() == self._frozen_for_ddp
 
     def _frozen_names(self) -> list[str]:
         return [name for name, each in self.network.named_parameters() if not each.requires_grad]
 
-    def _forward_with_graph(self, inputs: tuple[Tensor, ...], place: Place) -> tuple[Any, Measured]:
+    def _hand_out(self, turn: Turn) -> Generator[MicroBatch, None, None]:
+        with closing(turn.batch.visit(f"turn of {turn.name}", learns=True)) as parts:
+            for turn.fraction, micro in parts:
+                turn.started += 1
+                turn.was_called = turn.through_ddp = False
+                self._repeat_shared_passes(turn.batch.layout)
+                with self._statistics.recording() as measured:
+                    turn.measured.append(measured)
+                    yield micro
+
+    def _repeat_shared_passes(self, layout: Layout) -> None:
+        """Autograd adds gradients up in the order of the forward passes, so an exact run repeats them in theirs."""
+        place = current_place()
+        if layout.accumulates and place and place.key[:-1] == self._kept_batch:
+            for groups, positions in self._kept:
+                is_due = groups == place.groups
+                self._kept[groups, positions] = self._forward_with_graph(place, positions) if is_due else None
+
+    def _forward_with_graph(self, place: Place, positions: tuple[int, ...]) -> tuple[Any, Measured]:
         with (
-            at(replace(place, learns=True)),
+            at(replace(_same_in_both_turns(place, positions), learns=True)),
             self._game.thawed(self._name),
             torch.enable_grad(),
             self._statistics.recording() as measured,
         ):
-            output = (self.model if self._fits_ddp() else self.network)(*inputs)
+            output = (self.model if self._fits_ddp() else self.network)(*(place.tensors[each] for each in positions))
         return output, measured
 
-    def _update(self, turn: Turn, measured: Measured) -> None:
+    def _update(self, turn: Turn) -> None:
         layout = turn.batch.layout
-        mistakes.check_finished(turn, self.network)
-        if layout.processes > 1 and not turn.through_ddp:
+        mistakes.check_finished(turn)
+        if layout.is_exact:
+            give_gradients(self.network, turn.gradients.total())
+        mistakes.check_gradients(turn, self.network)
+        if layout.processes > 1 and not (turn.through_ddp or layout.is_exact):
             average_gradients(self.network)
         norm = self.updater.step(self.schedule(self._game.step))
         iterate_spectral_norms(self.network)
-        self._statistics.update(measured, layout)
-        if layout.processes > 1:
-            keys = sorted(turn.logged)
-            torch.distributed.all_reduce(totals := torch.stack([turn.logged[key] for key in keys]))
-            turn.logged = dict(zip(keys, totals, strict=True))
-        self._logged |= {**turn.logged, "grad_norm": norm}
-        self._unreported |= {*turn.logged, "grad_norm"}
+        self._statistics.update(turn.measured, layout)
+        logged = dict(sorted(turn.logged.total().items())) | {"grad_norm": norm}
+        self._logged |= logged
+        self._unreported |= logged.keys()
 
 
-def _hand_out(turn: Turn, parts: Iterator[tuple[float, MicroBatch]]) -> Iterator[MicroBatch]:
-    for turn.fraction, micro in parts:
-        turn.started += 1
-        turn.was_called = turn.through_ddp = False
-        yield micro
+def _same_in_both_turns(place: Place, positions: tuple[int, ...]) -> Place:
+    return replace(place, key=(*place.key[:-1], "shared", *positions))  # the key decides the dropout masks

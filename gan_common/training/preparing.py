@@ -4,7 +4,7 @@ import warnings
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from gan_common.processes import wait_patiently
 
@@ -31,6 +31,20 @@ def average_gradients(network: nn.Module) -> None:
     torch.distributed.all_reduce(total)
     for gradient, mean in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
         gradient.copy_(mean.view(gradient.shape))
+
+
+def take_gradients(network: nn.Module) -> dict[int, Tensor]:
+    """By the parameters' numbers. The network is left with none."""
+    gradients = {}
+    for number, parameter in enumerate(network.parameters()):
+        if parameter.grad is not None:
+            gradients[number], parameter.grad = parameter.grad, None
+    return gradients
+
+
+def give_gradients(network: nn.Module, gradients: dict[int, Tensor]) -> None:
+    for number, parameter in enumerate(network.parameters()):
+        parameter.grad = gradients.get(number)
 
 
 def _settle_buckets(model: nn.Module, network: nn.Module) -> None:

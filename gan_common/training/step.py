@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gan_common.training.batch import Batch
+from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.layout import Layout
 from gan_common.training.streams import Draw, Noise, Stream
 
@@ -61,15 +62,27 @@ class Step:
         """
         noises: list[tuple[Tensor, Noise]] = []
         with self.timed("data"):
-            values = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
+            drawn = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
+            count = len(self.layout.micro_batches)
+            micro_batches = [
+                MicroBatch(**{name: each[index] for name, each in drawn.items()}) for index in range(count)
+            ]
             self._batches += 1
-            return Batch(self.layout, (self._seed, self.number, self._batches), values, noises)
+            return Batch(self.layout, (self._seed, self.number, self._batches), micro_batches, noises)
 
-    def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> Any:
+    def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> list[Any]:
+        """A value for each micro-batch."""
+        layout = self.layout
         if isinstance(stream, list):
-            return [self._draw(f"{name}/{index}", each, noises) for index, each in enumerate(stream)]
-        value = stream(Draw(self._seed, name, self.number, self._draws[name], self.layout, self._device))
+            drawn = [self._draw(f"{name}/{index}", each, noises) for index, each in enumerate(stream)]
+            return [[each[index] for each in drawn] for index in range(len(layout.micro_batches))]
+        draw = Draw(self._seed, name, self.number, self._draws[name], layout, self._device)
         self._draws[name] += 1
+        if layout.is_exact:  # a stream's arithmetic, such as a warp's, may round differently for more rows at once
+            values = [stream(replace(draw, groups=groups)) for groups in layout.micro_batches]
+        else:
+            share = stream(draw)
+            values = [layout.cut(share, groups) for groups in layout.micro_batches]
         if isinstance(stream, Noise):
-            noises.append((value, stream))
-        return value
+            noises += [(each, stream) for each in values]
+        return values

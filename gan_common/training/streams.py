@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gan_common.files import digest
 from gan_common.training.layout import Layout
@@ -48,6 +49,7 @@ class Draw:
     number: int  # counts the step's requests to this stream, from 0
     layout: Layout
     device: torch.device
+    groups: range | None = None  # an exact run asks for each micro-batch by itself, and not for the whole share
 
     @property
     def batch_size(self) -> int:
@@ -80,12 +82,12 @@ class Draw:
         return np.concatenate(pieces)
 
     def share(self, values: np.ndarray) -> np.ndarray:
-        """This process's rows.
+        """The rows that are asked for: this process's, or with `--exact` those of one of its micro-batches.
 
         Args:
             values: An array with a row for each sample of the global batch.
         """
-        return values[self.layout.rows(len(values))]
+        return values[self.layout.rows(len(values), self.groups)]
 
     def to_device(self, values: np.ndarray | Tensor) -> Tensor:
         """A tensor on the run's device, sent without making the host wait. Floats get torch's default dtype.
@@ -104,6 +106,19 @@ class Draw:
 
 Stream = Callable[[Draw], Any]
 """A function from a `Draw` to this process's rows: a tensor, or a tuple or dict of tensors."""
+
+
+def once_per_share(stream: Stream) -> Stream:
+    """For a stream that makes each row by itself, and would start workers for each micro-batch of an exact run."""
+    latest = lru_cache(maxsize=1)(stream)
+
+    def rows(draw: Draw) -> Any:
+        if draw.groups is None:
+            return stream(draw)
+        # Copies, because a kernel may round differently when its input starts at another address.
+        return tree_map_only(Tensor, Tensor.clone, draw.layout.cut(latest(replace(draw, groups=None)), draw.groups))
+
+    return rows
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,206 @@
+"""With --exact, every layout gives the same bits."""
+
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
+from torch import nn
+
+from exact_worker import CASES, folder, train_case
+from gan_common import UserError
+from gan_common.run import exactness
+from gan_common.training import normal, sums
+from gan_common.training.layout import Layout
+from support import ROOT, difference, last_checkpoint, launch, reset_accelerate, training_rows
+from toy import toy, weights
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    return tmp_path_factory.mktemp("exact")
+
+
+@pytest.fixture(scope="module")
+def alone(output, pictures):
+    @cache
+    def run(case):
+        with threadpool_limits(2):  # the other layouts start with one
+            train_case(case, folder(output, case, "1x1"), pictures, "--exact")
+            exactness._changes.close()
+        return folder(output, case, "1x1")
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def three_processes(output, pictures, alone):
+    """3x1 starts afresh, and 3x2 continues what a kill after step 1 would have left of 1x1."""
+    for case in CASES:
+        shutil.copytree(alone(case), folder(output, case, "3x2"), ignore=shutil.ignore_patterns("export"))
+        later = sorted(folder(output, case, "3x2").glob("checkpoints/step-*"))[1:]
+        assert later
+        for each in later:
+            each.unlink()
+    said = launch(Path(__file__).with_name("exact_worker.py"), f"{output} {pictures} 1 2", 3, OMP_NUM_THREADS="1")
+    assert said.count("Continuing") == len(CASES)
+    return output
+
+
+def bits(run):
+    files = [*run.glob("export/**/*.safetensors"), *run.glob("samples/*")]
+    state = {name: each.numpy().tobytes() for name, each in last_checkpoint(run).items()}
+    return state | {str(file.relative_to(run)): file.read_bytes() for file in files}
+
+
+def assert_same_bits(run, other):
+    ours, theirs = bits(run), bits(other)
+    assert ours.keys() == theirs.keys() and "export/model.safetensors" in ours
+    assert [name for name in ours if ours[name] != theirs[name]] == []
+    assert training_rows(run) == training_rows(other)
+
+
+def test_every_training_script_has_a_case():
+    assert {each.stem for each in ROOT.glob("scripts/train_*.py")} <= {script for script, _ in CASES.values()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_accumulation_gives_the_same_bits(case, alone, pictures):
+    train_case(case, "run", pictures, "--exact --accumulation-steps 4")
+    assert_same_bits(Path("run"), alone(case))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("layout", ["3x1", "3x2"])
+def test_three_processes_give_the_same_bits_afresh_and_when_they_continue_one(layout, case, alone, three_processes):
+    assert_same_bits(folder(three_processes, case, layout), alone(case))
+
+
+def test_the_scores_are_among_what_is_compared(alone):
+    assert "eval/fd_resnet18" in training_rows(alone("dcgan"))[-1]
+    assert "eval/domain_distance" in training_rows(alone("adaptation"))[-1]
+
+
+@pytest.mark.parametrize("case", ["cgan", "adaptation", "own dataset", "own habits", "recipes"])
+def test_an_exact_run_is_the_ordinary_one_up_to_rounding(case, pictures, float64):
+    quiet = "--eval-every 0" * (case == "adaptation")
+    train_case(case, "exact", pictures, f"{quiet} --exact")
+    train_case(case, "ordinary", pictures, quiet)
+    assert difference(last_checkpoint("exact"), last_checkpoint("ordinary")) < 1e-9
+    for row, expected in zip(training_rows("exact"), training_rows("ordinary"), strict=True):
+        assert row == pytest.approx(expected, rel=1e-9, abs=1e-12)
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_the_shares_branches_make_up_one_tree_however_they_are_dealt(leaves, processes):
+    terms = torch.randn(leaves, 50, generator=torch.Generator().manual_seed(0)) * torch.logspace(-20, 20, 50)
+
+    def in_halves(rows):
+        half = 2 ** ((len(rows) - 1).bit_length() - 1)
+        return rows[0] if len(rows) == 1 else in_halves(rows[:half]) + in_halves(rows[half:])
+
+    whole, layout = sums._Tree(0), Layout(leaves, processes=min(processes, leaves), pieces=leaves)
+    for share in map(layout.pieces_of, range(layout.processes)):
+        own = sums._Tree(share.start)
+        for leaf in share:
+            own.add({0: terms[leaf].clone()})
+        for size, branch in own.branches:
+            whole.add(branch, size)
+    assert torch.equal(whole.collapse()[0], in_halves(terms))
+
+
+def test_shared_passes_that_are_asked_for_in_another_order_give_the_same_bits():
+    """Autograd adds a weight's three gradients up in the order of their forward passes."""
+
+    def trained(accumulation):
+        reset_accelerate()
+        torch.manual_seed(0)
+        networks = nn.Linear(3, 40), nn.Linear(40, 1)
+        t = toy(*networks, exact=True, accumulation_steps=accumulation, output_dir=f"run-{accumulation}")
+        for step in t.run.steps():
+            batch = step.batch(z=[normal(3)] * 3)
+            t.play(t.D, batch, lambda micro: sum(t.D(t.G.shared(z)).square().mean() for z in micro.z))
+            t.play(t.G, batch, lambda micro: sum(t.D(t.G.shared(z)).square().mean() for z in micro.z[::-1]))
+        return t.G.optimizer.state[t.G.network.weight]["exp_avg"], weights(t.G)["weight"]
+
+    assert all(map(torch.equal, trained(1), trained(2)))
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "sizes"), [(128, [8] * 16), (64, [8] * 8), (16, [2] * 8), (5, [2, 2, 1]), (1, [1])]
+)
+def test_a_network_without_batch_norm_takes_several_samples_at_once(batch_size, sizes):
+    batch = next(toy(exact=True, batch_size=batch_size, norm_group=8).batches())
+    assert [len(micro.z) for _, micro in batch.visit("")] == sizes
+
+
+def test_a_shared_pass_runs_once_unless_accumulating():
+    t, calls = toy(exact=True), []
+    t.G.network.register_forward_hook(lambda *_: calls.append(1))
+    batch = next(t.batches())
+    for player in (t.D, t.G):
+        t.play(player, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
+    assert len(calls) == len(batch.layout.micro_batches) == 4
+
+
+def test_threads_are_pinned_until_a_run_that_is_not_exact(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    with threadpool_limits(2):
+        torch.set_num_threads(2)
+        toy(exact=True)
+        assert {torch.get_num_threads(), *(each["num_threads"] for each in threadpool_info())} == {1}
+        toy()
+        assert (torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]) == (2, "2")
+
+
+def test_what_cannot_be_exact_is_refused(monkeypatch):
+    with pytest.raises(UserError, match="can't be combined with --compile"):
+        toy(exact=True, compile=True)
+    with pytest.raises(UserError, match=r"(?s)2 fixed micro-batch.*at most 2 process\(es\), or --norm-group 1"):
+        Layout(4, processes=3, pieces=2)
+    monkeypatch.setattr(exactness, "from_all", lambda own: [own, "another card"])
+    with pytest.raises(UserError, match="needs one kind of device.*another card"):
+        toy(exact=True)
+
+
+def test_an_operation_without_a_repeatable_kernel_is_named():
+    t = toy(exact=True)
+    torch.use_deterministic_algorithms(True)  # as on a GPU
+    try:
+        with pytest.raises(UserError, match="D's turn can't be exact.*no repeatable kernel for put_"):
+            t.play(t.D, next(t.batches()), lambda micro: micro.z.put_(torch.tensor([0]), torch.ones(1)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_turn_that_draws_from_a_global_generator_is_refused():
+    t = toy(exact=True)
+    with pytest.raises(UserError, match="(?s)global random generator.*leave out --exact"):
+        t.play(t.D, next(t.batches()), lambda micro: t.D(torch.randn_like(micro.real)).mean())
+
+
+def test_a_layer_that_changes_itself_is_refused():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) / self.calls
+
+    discriminator = Counting(4, 1)
+    discriminator.calls = 0
+    t = toy(discriminator=discriminator, exact=True)
+    with pytest.raises(UserError, match=r"(?s)D.calls \(Counting\) changed.*leave out --exact"):
+        t.play(t.D, next(t.batches()), lambda micro: t.D(micro.real).mean())
+
+
+def test_plain_batch_norm_is_refused():
+    t = toy(exact=True)
+    t.D.network.norm = nn.BatchNorm1d(4)
+    with pytest.raises(UserError, match=r"(?s)D.norm.running_mean \(BatchNorm1d\).*layout_safe"):
+        t.play(t.D, next(t.batches()), lambda micro: t.D(t.D.network.norm(micro.real)).mean())

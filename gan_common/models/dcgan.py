@@ -49,7 +49,7 @@ class DCGANGenerator(Rebuildable):
         super().__init__()
         widths, bias = _stage_widths(image_size, width)[::-1], norm == "none"
         layers = [
-            nn.ConvTranspose2d(latent_dim, widths[0], 4, bias=bias),
+            _FromNoise(latent_dim, widths[0], 4, bias=bias),
             normalisation(norm, widths[0]),
             nn.ReLU(True),
         ]
@@ -108,6 +108,15 @@ class DCGANDiscriminator(Discriminator):
         for layer in body:
             images = layer(images)
         return head(images).flatten(), images.flatten(1)
+
+
+class _FromNoise(nn.ConvTranspose2d):
+    """On a 1 x 1 map, a transposed convolution is one matrix product, which is several times faster."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        weight = self.weight.permute(0, 2, 3, 1)  # channels last, as it is stored for training
+        output = (input.flatten(1) @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+        return (output if self.bias is None else output + self.bias).permute(0, 3, 1, 2)
 
 
 def _stage_widths(image_size: int, width: int) -> list[int]:

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 
 from gan_common.processes import on_main
+from gan_common.run.allocator import keep_freed_memory
 from gan_common.run.evaluations import Evaluations
 from gan_common.run.logbook import Logbook
 from gan_common.run.observer import observers
@@ -42,6 +43,8 @@ class Loop:
                 self._conclude(is_saved=True)
             if start.steps_done >= settings.steps:
                 return
+            if device.type == "cpu":
+                keep_freed_memory()
             cuda_graphs = self._compile(layout)
             if settings.profile:
                 self._profile = Profile(self._accelerator, settings.steps - start.steps_done, self._record.folder.path)

@@ -4,6 +4,6 @@ The public interface is what the `__all__` of this package and of its subpackage
 """
 
 from gan_common.files import write_atomically
-from gan_common.messages import UserError, plain_errors, warn
+from gan_common.messages import UserError, plain_errors, say, warn
 
-__all__ = ["UserError", "plain_errors", "warn", "write_atomically"]
+__all__ = ["UserError", "plain_errors", "say", "warn", "write_atomically"]

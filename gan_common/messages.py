@@ -35,6 +35,11 @@ def is_speaker() -> bool:
 
 
 def say(message: str) -> None:
+    """Print a message, from one process on each machine.
+
+    Args:
+        message: What to say.
+    """
     _print(message, sys.stdout)
 
 

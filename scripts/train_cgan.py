@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gan_common import plain_errors
 from gan_common.data import array_stream, image_stream, load_images
 from gan_common.evaluation import Evaluator
-from gan_common.gan import GANSettings, Regulariser, check_settings
+from gan_common.gan import GANSettings, Regulariser, advise_on_data, check_settings
 from gan_common.losses import AdversarialLoss, LossName, feature_matching
 from gan_common.models import build_networks
 from gan_common.presets import CIFAR10_PRESETS
@@ -37,8 +37,8 @@ class Settings(GANSettings):
     """The images: a folder, an archive, a parquet or NumPy file, a Hub dataset id or a bundled sample."""
     embedding_column: str | None = None
     """Condition on the vectors in this column, in place of the classes."""
-    image_size: int = 32
-    """32, 64, 128 or 256. Images are cropped to a square and resized."""
+    image_size: int | tuple[int, int] = 32
+    """32, 64, 128 or 256. With --preset photos, any side from 32 to 512, or a height and a width."""
     width: Count = 32
     """Channels next to the image."""
     latent_dim: Count = 100
@@ -78,7 +78,6 @@ def main(cfg: Settings) -> None:
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
     check_settings(cfg, run)  # before any time goes into the data
     adversarial = AdversarialLoss(cfg.loss, cfg.label_smoothing)
-    regulariser = Regulariser(cfg)  # augmentation and gradient penalties, which are off unless a flag asks for them
 
     if cfg.embedding_column:
         data = load_images(cfg.data, cfg.image_size, cfg, embedding_column=cfg.embedding_column)
@@ -87,6 +86,7 @@ def main(cfg: Settings) -> None:
         data = load_images(cfg.data, cfg.image_size, cfg, min_classes=2)
         conditions, classes = data.labels, data.classes
     assert conditions is not None
+    advise_on_data(cfg, run, data)
     pairs = image_stream(data, flip=cfg.flip, paired_with=conditions)  # (image, its condition)
     other_conditions, noise = array_stream(conditions), normal(cfg.latent_dim)
 
@@ -97,10 +97,11 @@ def main(cfg: Settings) -> None:
         return Player(network, optimizer, accelerator, schedule=schedule, max_grad_norm=cfg.max_grad_norm)
 
     generator, discriminator = build_networks(
-        cfg, data.channels, classes=classes, embeddings=data.embeddings, has_penalty=regulariser.has_penalty
+        cfg, data.channels, classes=classes, embeddings=data.embeddings, has_penalty=cfg.has_penalty
     )
     fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
     G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
+    regulariser = Regulariser(cfg, run, D)  # augmentation and gradient penalties, if a flag asks for them
     ema = EMA(G, cfg.ema_half_life)
     evaluator = Evaluator(cfg, run, data, ema, noise, conditions)
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
@@ -108,36 +109,35 @@ def main(cfg: Settings) -> None:
     def discriminator_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
         """Tell real images from generated ones, given the condition. Returns the loss, and values to log."""
         images, condition = micro.real  # generated images get the real ones' conditions, and so their frequencies
-        real, fake = regulariser.augment(images, G.shared(micro.z, condition), micro)
-        real_logits, fake_logits, penalties = regulariser.logits_and_penalties(
-            lambda each: D(each, condition), real, fake, micro, step
-        )
+        real = regulariser.show_real(images, micro)
+        fake = G.shared(micro.z, condition, then=regulariser.show_fake)
+        real_logits, fake_logits, penalties = regulariser.judge(lambda each: D(each, condition), real, fake, micro, step)
         loss = adversarial.discriminator(real_logits, fake_logits)
         if cfg.mismatch_share:  # Reed et al. 2016: a real image with the wrong condition is a negative too
-            happens_to_be_right = (micro.other == condition).reshape(len(real), -1).all(1)
-            negative_logits = torch.where(happens_to_be_right, fake_logits, D(real, micro.other))
+            happens_to_be_right = (micro.other == condition).reshape(len(images), -1).all(1)
+            negative_logits = D(real, micro.other)
+            for_each_logit = happens_to_be_right.view(-1, *[1] * (negative_logits.ndim - 1))  # D may judge patches
+            negative_logits = torch.where(for_each_logit, fake_logits, negative_logits)
             loss = torch.lerp(loss, adversarial.discriminator(real_logits, negative_logits), cfg.mismatch_share)
-        return loss + sum(penalties.values()), {"real_logit": real_logits, "fake_logit": fake_logits, **penalties}
+        return loss + sum(penalties.values()), regulariser.to_log(real_logits, fake_logits) | penalties
 
     def generator_loss(micro: MicroBatch, mean_feature_gap: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Have generated images taken for real ones of their condition. Returns the loss, and values to log."""
         images, condition = micro.real
-        generated = G.shared(micro.z, condition)  # reuses the pass of D's turn where it can
-        real, fake = regulariser.augment(images, generated, micro)
+        fake = G.shared(micro.z, condition, then=regulariser.show_fake)  # reuses the pass of D's turn where it can
         fake_logits, fake_features = D(fake, condition, with_features=True)
-        real_logits = D(real, condition) if adversarial.is_paired else None
+        real_logits = D(regulariser.show_real(images, micro), condition) if adversarial.is_paired else None
         terms = {}
         if mean_feature_gap is not None:
             terms["feature_matching"] = cfg.feature_matching_weight * feature_matching(fake_features, mean_feature_gap)
         if cfg.l1_weight:
-            terms["l1"] = cfg.l1_weight * (generated - images).abs().mean()
+            terms["l1"] = cfg.l1_weight * (G.shared(micro.z, condition) - images).abs().mean()
         return adversarial.generator(fake_logits, real_logits) + sum(terms.values()), terms
 
     def feature_gap(micro: MicroBatch) -> Tensor:
         images, condition = micro.real
-        real, fake = regulariser.augment(images, G.shared(micro.z, condition), micro)
-        _, fake_features = D(fake, condition, with_features=True)
-        _, real_features = D(real, condition, with_features=True)
+        _, fake_features = D(G.shared(micro.z, condition, then=regulariser.show_fake), condition, with_features=True)
+        _, real_features = D(regulariser.show_real(images, micro), condition, with_features=True)
         return fake_features - real_features
 
     for step in run.steps():
@@ -158,6 +158,7 @@ def main(cfg: Settings) -> None:
                     loss, logged = generator_loss(micro, mean_feature_gap)
                     G.backward(loss, **logged)
 
+        regulariser.adapt()
         ema.update(step)
         if step.every(cfg.sample_every, and_last=True):
             evaluator.log_samples()

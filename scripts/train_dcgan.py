@@ -1,6 +1,6 @@
 """Train a DCGAN. The same flags give the same run on any number of devices, with any accumulation.
 
-    accelerate launch scripts/train_dcgan.py --data my_images --image-size 64
+    accelerate launch scripts/train_dcgan.py --preset photos --data my_photos
 
 Copy this file anywhere and edit it: all it needs is the `gan_common` package. To bring your own networks,
 train_minimal.py is the shorter start.
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gan_common import plain_errors
 from gan_common.data import image_stream, load_images
 from gan_common.evaluation import Evaluator
-from gan_common.gan import GANSettings, Regulariser, check_settings
+from gan_common.gan import GANSettings, Regulariser, advise_on_data, check_settings
 from gan_common.losses import AdversarialLoss, LossName
 from gan_common.models import build_networks
 from gan_common.presets import DCGAN_PRESETS
@@ -34,8 +34,8 @@ class Settings(GANSettings):
 
     data: str = "fashion-mnist-sample"
     """The images: a folder, an archive, a parquet or NumPy file, a Hub dataset id or a bundled sample."""
-    image_size: int = 32
-    """32, 64, 128 or 256. Images are cropped to a square and resized."""
+    image_size: int | tuple[int, int] = 32
+    """32, 64, 128 or 256. With --preset photos, any side from 32 to 512, or a height and a width."""
     width: Count = 32
     """Channels next to the image."""
     latent_dim: Count = 100
@@ -62,9 +62,9 @@ def main(cfg: Settings) -> None:
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
     check_settings(cfg, run)  # before any time goes into the data
     adversarial = AdversarialLoss(cfg.loss, cfg.label_smoothing)
-    regulariser = Regulariser(cfg)  # augmentation and gradient penalties, which are off unless a flag asks for them
 
     data = load_images(cfg.data, cfg.image_size, cfg)
+    advise_on_data(cfg, run, data)
     images, noise = image_stream(data, flip=cfg.flip), normal(cfg.latent_dim)
 
     def make_player(network: nn.Module, lr: float) -> Player:
@@ -73,25 +73,27 @@ def main(cfg: Settings) -> None:
         schedule = lr_schedule(cfg.lr_schedule, cfg.warmup_steps)
         return Player(network, optimizer, accelerator, schedule=schedule, max_grad_norm=cfg.max_grad_norm)
 
-    generator, discriminator = build_networks(cfg, data.channels, has_penalty=regulariser.has_penalty)
+    generator, discriminator = build_networks(cfg, data.channels, has_penalty=cfg.has_penalty)
     fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
     G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
+    regulariser = Regulariser(cfg, run, D)  # augmentation and gradient penalties, if a flag asks for them
     ema = EMA(G, cfg.ema_half_life)
     evaluator = Evaluator(cfg, run, data, ema, noise)
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
     def discriminator_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
         """Tell real images from generated ones. Returns the loss, and values to log."""
-        real, fake = regulariser.augment(micro.real, G.shared(micro.z), micro)
-        real_logits, fake_logits, penalties = regulariser.logits_and_penalties(D, real, fake, micro, step)
+        real = regulariser.show_real(micro.real, micro)
+        fake = G.shared(micro.z, then=regulariser.show_fake)
+        real_logits, fake_logits, penalties = regulariser.judge(D, real, fake, micro, step)
         loss = adversarial.discriminator(real_logits, fake_logits) + sum(penalties.values())
-        return loss, {"real_logit": real_logits, "fake_logit": fake_logits, **penalties}
+        return loss, regulariser.to_log(real_logits, fake_logits) | penalties
 
     def generator_loss(micro: MicroBatch) -> Tensor:
         """Have generated images taken for real. G.shared reuses the pass of D's turn where it can."""
-        real, fake = regulariser.augment(micro.real, G.shared(micro.z), micro)
+        fake = G.shared(micro.z, then=regulariser.show_fake)
         if adversarial.is_paired:  # the relativistic loss compares each generated image with a real one
-            return adversarial.generator(D(fake), D(real))
+            return adversarial.generator(D(fake), D(regulariser.show_real(micro.real, micro)))
         return adversarial.generator(D(fake))
 
     for step in run.steps():
@@ -109,6 +111,7 @@ def main(cfg: Settings) -> None:
                 with accelerator.accumulate(G.model):
                     G.backward(generator_loss(micro))
 
+        regulariser.adapt()
         ema.update(step)
         if step.every(cfg.sample_every, and_last=True):
             evaluator.log_samples()

@@ -23,13 +23,15 @@ def imports_of_ours(file):
     "file",
     [
         *(ROOT / "scripts").glob("*.py"),
-        PACKAGE / "gan.py",
+        *(PACKAGE / "gan").glob("*.py"),
         *(PACKAGE / "evaluation" / f"{each}.py" for each in EVALUATORS),
     ],
     ids=lambda file: file.name,
 )
 def test_only_public_names_are_imported(file):
     for module, name in imports_of_ours(file):
+        if file.parent.name == "gan" and module.startswith("gan_common.gan."):
+            continue
         if file.parent.name == "evaluation" and module.startswith("gan_common.evaluation."):
             if module.rpartition(".")[2] in EVALUATORS:
                 continue

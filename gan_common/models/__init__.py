@@ -3,8 +3,10 @@
 from gan_common.models.build import NetworkSettings, build_networks
 from gan_common.models.classifier import Backbone, Classifier, DomainDiscriminator
 from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
+from gan_common.models.projected import ProjectedDiscriminator, SkipGenerator
 from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
 from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
+from gan_common.models.stages import ResNetStages
 
 __all__ = [
     "Backbone",
@@ -13,9 +15,12 @@ __all__ = [
     "DCGANGenerator",
     "DomainDiscriminator",
     "NetworkSettings",
+    "ProjectedDiscriminator",
     "R3GANDiscriminator",
     "R3GANGenerator",
+    "ResNetStages",
     "SNGANDiscriminator",
     "SNGANGenerator",
+    "SkipGenerator",
     "build_networks",
 ]

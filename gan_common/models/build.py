@@ -12,6 +12,7 @@ from gan_common.limits import Limits
 from gan_common.messages import UserError, warn
 from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
 from gan_common.models.parts import EmbeddingCode, Norm
+from gan_common.models.projected import ProjectedDiscriminator, SkipGenerator
 from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
 from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
 
@@ -20,10 +21,10 @@ from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
 class NetworkSettings:
     """Which networks to train."""
 
-    architecture: Literal["dcgan", "sngan", "r3gan"] = "dcgan"
-    """dcgan; the residual pair of SNGAN; or a residual pair without normalisation, after R3GAN."""
-    image_size: int = 32
-    """32, 64, 128 or 256. Images are cropped to a square and resized."""
+    architecture: Literal["dcgan", "sngan", "r3gan", "projected"] = "dcgan"
+    """dcgan; the residual pairs of SNGAN or R3GAN; or projected, whose D is built on a frozen ResNet-18."""
+    image_size: int | tuple[int, int] = 32
+    """32, 64, 128 or 256. With projected, any side from 32 to 512, or a height and a width."""
     width: Annotated[int, Limits(1)] = 32
     """Channels next to the image."""
     latent_dim: Annotated[int, Limits(1)] = 100
@@ -31,11 +32,17 @@ class NetworkSettings:
     g_norm: Norm | None = None
     """Normalisation in the generator. By default batch; r3gan has none."""
     d_norm: Norm | None = None
-    """Normalisation in dcgan's discriminator. By default batch, or none with a gradient penalty."""
+    """Normalisation in the discriminator of dcgan or projected. By default batch, or none with a gradient penalty."""
     g_spectral_norm: bool = False
     """Spectral norm on the generator's weights."""
     d_spectral_norm: bool = False
-    """Spectral norm on the discriminator's weights. sngan always has it."""
+    """Spectral norm on the discriminator's weights. sngan and projected always have it."""
+
+    @property
+    def height_and_width(self) -> tuple[int, int]:
+        """Of the images, however `image_size` was given."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def build_networks(
@@ -56,24 +63,24 @@ def build_networks(
         has_penalty: Whether a gradient penalty will be taken. The discriminator then has no BatchNorm unless the
             settings ask for it.
     """
-    shape = (settings.image_size, channels, settings.width)
+    height, width = settings.height_and_width
+    if height != width and settings.architecture != "projected":
+        raise UserError(f"{settings.architecture} makes only squares. Give one --image-size, or use --preset photos.")
+    shape = (height, channels, settings.width)
     condition: dict[str, Any] = {
         "classes": list(classes or ()),
         "embedding_dim": 0 if embeddings is None else embeddings.shape[1],
     }
     g_options = (settings.latent_dim, settings.g_norm or "batch", settings.g_spectral_norm)
+    d_norm = settings.d_norm or ("none" if has_penalty else "batch")
+    if has_penalty and d_norm == "batch" and settings.architecture in ("dcgan", "projected"):
+        warn("Through BatchNorm, a gradient penalty is not per sample. Consider --d-norm group or none.", once=True)
     networks: tuple[nn.Module, nn.Module]
     match settings.architecture:
         case "dcgan":
-            if has_penalty and settings.d_norm == "batch":
-                warn(
-                    "Through BatchNorm, a gradient penalty is not per sample. Consider --d-norm group or none.",
-                    once=True,
-                )
-            d_options = (settings.d_norm or ("none" if has_penalty else "batch"), settings.d_spectral_norm)
             networks = (
                 DCGANGenerator(*shape, *g_options, **condition),
-                DCGANDiscriminator(*shape, *d_options, **condition),
+                DCGANDiscriminator(*shape, d_norm, settings.d_spectral_norm, **condition),
             )
         case "sngan":
             _refuse(settings, "d_norm")
@@ -81,6 +88,11 @@ def build_networks(
         case "r3gan":
             _refuse(settings, "g_norm", "d_norm", "g_spectral_norm", "d_spectral_norm")
             networks = R3GANGenerator(*shape, settings.latent_dim, **condition), R3GANDiscriminator(*shape, **condition)
+        case "projected":
+            networks = (
+                SkipGenerator(settings.image_size, channels, settings.width, *g_options, **condition),
+                ProjectedDiscriminator(settings.image_size, channels, settings.width, d_norm, **condition),
+            )
     if embeddings is not None:
         spread, centre = torch.std_mean(
             torch.tensor(embeddings[:: len(embeddings) // 50_000 + 1]).double(), 0, correction=0

@@ -32,7 +32,10 @@ class Rebuildable(nn.Module):
 def doublings(image_size: int) -> int:
     """How often 4 x 4 is doubled to reach the image."""
     if image_size not in (32, 64, 128, 256):
-        raise UserError(f"These networks can't make {image_size} px images. Use --image-size 32, 64, 128 or 256.")
+        raise UserError(
+            f"These networks can't make {image_size} px images. Use --image-size 32, 64, 128 or 256, "
+            "or --preset photos, which makes any size from 32 to 512."
+        )
     return int(math.log2(image_size)) - 2
 
 

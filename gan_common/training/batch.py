@@ -102,7 +102,7 @@ class Batch:
         """Internal: each micro-batch with its fraction of the global batch, while the layers know its place."""
         for groups, micro in self._parts:
             tensors = [leaf for leaf in tree_leaves(vars(micro)) if isinstance(leaf, Tensor)]
-            with at(Place((*self._key, purpose), groups, self.layout.group_size, tensors, learns)):
+            with at(Place((*self._key, purpose), groups, self.layout.group_size, tensors, learns, micro=micro)):
                 yield len(groups) / self.layout.groups, micro
 
     def noise_behind(self, tensor: Tensor) -> Noise | None:

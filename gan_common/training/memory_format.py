@@ -19,7 +19,7 @@ def choose_memory_format(network: Network, channels_last: bool | None = None) ->
         is_ours = origins[0].startswith("gan_common.") and all(each.startswith(_KNOWN_MODULES) for each in origins)
         # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189).
         channels_last = is_ours and not any(each.is_mps for each in network.parameters())
-    weights = [each for each in network.parameters() if each.ndim == 4]
+    weights = [each for each in (*network.parameters(), *network.buffers()) if each.ndim == 4]
     if channels_last and weights:
         for weight in weights:
             weight.data = weight.data.to(memory_format=torch.channels_last)

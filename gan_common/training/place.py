@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ class Place:
     tensors: Sequence[Tensor]  # the micro-batch's
     learns: bool  # whether a backward pass follows, as it does in a turn and does not in `Batch.mean`
     is_inference: bool = False  # then each sample is a group, of a chunk that is being evaluated
+    micro: Any = None  # the micro-batch itself
     random_calls: Iterator[int] = field(default_factory=count, init=False)
     group_count: int = field(init=False)  # compiled layers read this, so that other groups need no recompiling
 

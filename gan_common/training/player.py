@@ -1,9 +1,9 @@
 """A network with its optimizer, and the turns in which it learns."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -26,6 +26,18 @@ from gan_common.training.running_statistics import Measured, RunningStatistics
 from gan_common.training.schedules import Schedule, lr_schedule
 from gan_common.training.spectral import iterate_spectral_norms
 from gan_common.training.updater import Updater
+
+Then = Callable[[Any, MicroBatch], Any]
+
+
+class _SharedCall(NamedTuple):
+    groups: range
+    positions: tuple[int, ...]  # of the inputs, among the micro-batch's tensors
+    then: Then | None = None
+
+    @property
+    def network_alone(self) -> "_SharedCall":
+        return _SharedCall(self.groups, self.positions)
 
 
 class Player:
@@ -68,8 +80,7 @@ class Player:
         self._name, self._game = "", Game()  # until the run tracks it
         self._compiled: Compiled | None = None
         self._statistics = RunningStatistics(network)
-        # Passes of `shared`, by their groups and their inputs' positions. None stands for one that must be repeated.
-        self._kept: dict[tuple[range, tuple[int, ...]], tuple[Any, Measured] | None] = {}
+        self._kept: dict[_SharedCall, tuple[Any, Measured] | None] = {}  # None for a pass that must be repeated
         self._kept_batch: tuple[int | str, ...] = ()
         self._logged: dict[str, Tensor] = {}  # the latest of each value
         self._unreported: set[str] = set()
@@ -164,7 +175,7 @@ class Player:
             raise UserError(f"{self._name} has not logged {key!r}. It has logged {known}.")
         return self._logged[key]
 
-    def shared(self, *inputs: Tensor) -> Any:
+    def shared(self, *inputs: Tensor, then: Then | None = None) -> Any:
         """A forward pass that another player's turn and then this player's own both need.
 
         The other player gets the output detached. Without accumulation the pass runs once, and its graph is kept
@@ -172,11 +183,13 @@ class Player:
 
         Args:
             inputs: The network's arguments. They must be the micro-batch's own tensors, unchanged.
+            then: A function of the output and the micro-batch, such as augmentation or a frozen network. Its result is
+                returned, and shared in the same way. It must not depend on anything that changes between the turns.
         """
         game, turn, place = self._game, self._game.turn, current_place()
         if place is None or place.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
-        layout, call = game.step.layout, (place.groups, place.positions_of(inputs))
+        layout, call = game.step.layout, _SharedCall(place.groups, place.positions_of(inputs), then)
         if place.key[:-1] != self._kept_batch:
             self._kept, self._kept_batch = {}, place.key[:-1]
         is_own_turn = turn is not None and turn.name == self._name
@@ -184,17 +197,17 @@ class Player:
         may_keep = turn and not is_own_turn and self._name not in game.share_parameters
         if turn and may_keep and (layout.is_exact or not layout.accumulates):
             signature.remember(self.network, inputs, {}, turn.batch)
+            self._kept.setdefault(call.network_alone, None)
             self._kept.setdefault(call, None)
         if call in self._kept:
-            output, measured = self._kept[call] or self._forward_with_graph(place, call[1])
-            if not layout.accumulates:
-                self._kept[call] = output, measured
+            output, measured = self._pass_with_graph(place, call)
             if turn and is_own_turn and place.learns:
                 turn.was_called, turn.through_ddp = True, self._fits_ddp()
                 self._statistics.collect(measured)
         else:
-            with at(_same_in_both_turns(place, call[1])):
+            with at(_same_in_both_turns(place, *call.positions)):
                 output = self(*inputs)
+            output = _followed(output, place, call)
         return output if is_own_turn else tree_map_only(Tensor, Tensor.detach, output)
 
     def for_inference(self, inputs: Iterable[Sequence[Tensor]] = ()) -> nn.Module:
@@ -288,13 +301,27 @@ class Player:
         """Autograd adds gradients up in the order of the forward passes, so an exact run repeats them in theirs."""
         place = current_place()
         if layout.accumulates and place and place.key[:-1] == self._kept_batch:
-            for groups, positions in self._kept:
-                is_due = groups == place.groups
-                self._kept[groups, positions] = self._forward_with_graph(place, positions) if is_due else None
+            for call in self._kept:
+                self._kept[call] = None
+                if call.groups == place.groups:
+                    self._kept[call] = self._pass_with_graph(place, call)
+
+    def _pass_with_graph(self, place: Place, call: _SharedCall) -> tuple[Any, Measured]:
+        if kept := self._kept[call]:
+            return kept
+        if call.then:
+            output, measured = self._pass_with_graph(place, call.network_alone)
+            with torch.enable_grad():
+                output = _followed(output, place, call)
+        else:
+            output, measured = self._forward_with_graph(place, call.positions)
+        if not self._game.step.layout.accumulates:
+            self._kept[call] = output, measured
+        return output, measured
 
     def _forward_with_graph(self, place: Place, positions: tuple[int, ...]) -> tuple[Any, Measured]:
         with (
-            at(replace(_same_in_both_turns(place, positions), learns=True)),
+            at(replace(_same_in_both_turns(place, *positions), learns=True)),
             self._game.thawed(self._name),
             torch.enable_grad(),
             self._statistics.recording() as measured,
@@ -318,5 +345,12 @@ class Player:
         self._unreported |= logged.keys()
 
 
-def _same_in_both_turns(place: Place, positions: tuple[int, ...]) -> Place:
-    return replace(place, key=(*place.key[:-1], "shared", *positions))  # the key decides the dropout masks
+def _same_in_both_turns(place: Place, *names: int | str) -> Place:
+    return replace(place, key=(*place.key[:-1], "shared", *names))  # the key decides the dropout masks
+
+
+def _followed(output: Any, place: Place, call: _SharedCall) -> Any:
+    if call.then is None:
+        return output
+    with at(_same_in_both_turns(place, *call.positions, "then")):
+        return call.then(output, place.micro)

@@ -1,0 +1,126 @@
+"""What the discriminator is shown, and the penalties on its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gan_common.augment import AUGMENT_NOISE, diff_augment
+from gan_common.gan.adaptive import KINDS, AdaptiveAugmentation
+from gan_common.gan.settings import GANSettings
+from gan_common.losses import gradient_penalty
+from gan_common.models import ProjectedDiscriminator
+from gan_common.run import Run
+from gan_common.training import MicroBatch, Player, Step, Stream, uniform
+
+_REAL, _FAKE = 0, 1  # each has random numbers of its own
+
+
+class Regulariser:
+    """The augmentation and the gradient penalties that the settings ask for. By default there are none.
+
+    Args:
+        settings: The script's settings.
+        run: The run, which is given the state of adaptive augmentation to track.
+        D: The discriminator's player.
+    """
+
+    def __init__(self, settings: GANSettings, run: Run, D: Player) -> None:
+        self._settings, self._run, self._D = settings, run, D
+        self.streams: dict[str, Stream] = {}
+        """The random numbers that it needs. Pass them to `Step.batch` as keywords."""
+        if settings.loss == "wasserstein":
+            self.streams["mix"] = uniform(1, 1, 1)
+        if settings.augment:
+            self.streams["jitter"] = uniform(2, AUGMENT_NOISE)
+        self._adaptive: AdaptiveAugmentation | None = None
+        if settings.augment_target:
+            self.streams["coins"] = uniform(2, len(KINDS))
+            self._adaptive = AdaptiveAugmentation(settings.augment, settings.augment_target, run.accelerator.device)
+            run.track(augmentation=self._adaptive)
+        if isinstance(D.network, ProjectedDiscriminator):  # no checkpoint holds its backbone
+            run.pin("backbone", {"weights": D.network.backbone.digest})
+
+    def show_real(self, images: Tensor, micro: MicroBatch) -> Any:
+        """What to give D in place of real images: augmented, and through its frozen backbone if it has one.
+
+        A micro-batch gets the same augmentation in every turn.
+
+        Args:
+            images: The real images.
+            micro: The micro-batch that they belong to.
+        """
+        return self._show(images, micro, _REAL)
+
+    def show_fake(self, images: Tensor, micro: MicroBatch) -> Any:
+        """The same for generated images. As `then` of `Player.shared`, it runs once for both turns where it can.
+
+        Args:
+            images: The generated images.
+            micro: The micro-batch that they belong to.
+        """
+        return self._show(images, micro, _FAKE)
+
+    def judge(
+        self, D: Callable[[Any], Tensor], real: Any, fake: Any, micro: MicroBatch, step: Step
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """D(real), D(fake), and the weighted penalties that are due in this step, by name. Add those to D's loss.
+
+        R1 and R2 differentiate the same passes that the loss uses, which is why this makes them.
+
+        Args:
+            D: The discriminator, as a function of images alone.
+            real: What `show_real` gave.
+            fake: What `show_fake` gave.
+            micro: The micro-batch that they belong to.
+            step: The step.
+        """
+        settings, penalties = self._settings, {}
+        if not settings.has_penalty:
+            return D(real), D(fake), {}
+        steps_covered = settings.penalty_every if step.every(settings.penalty_every) else 0
+        r1, r2 = steps_covered * settings.r1_gamma / 2, steps_covered * settings.r2_gamma / 2
+        real, fake = real.detach().requires_grad_(r1 > 0), fake.detach().requires_grad_(r2 > 0)
+        real_logits, fake_logits = D(real), D(fake)
+        if r1:
+            penalties["r1"] = r1 * gradient_penalty(_per_image(real_logits), real)
+        if r2:
+            penalties["r2"] = r2 * gradient_penalty(_per_image(fake_logits), fake)
+        if settings.loss == "wasserstein":
+            between = torch.lerp(fake, real, micro.mix).detach().requires_grad_()
+            penalties["gp"] = settings.gp_weight * gradient_penalty(_per_image(D(between)), between, target_norm=1.0)
+        return real_logits, fake_logits, penalties
+
+    def to_log(self, real_logits: Tensor, fake_logits: Tensor) -> dict[str, Tensor]:
+        """Values for D's `backward` to log. `adapt` reads one of them back.
+
+        Args:
+            real_logits: D's output on real images.
+            fake_logits: D's output on generated images.
+        """
+        logged = {"real_logit": real_logits, "fake_logit": fake_logits}
+        if self._adaptive:
+            logged |= {"real_sign": torch.where(real_logits > 0, 1, -1), "augment_p": self._adaptive.probability}
+        return logged
+
+    def adapt(self) -> None:
+        """Move the probability of adaptive augmentation, if that is on. Call it once in each step, after the turns."""
+        if self._adaptive:
+            self._adaptive.update(self._D.logged("real_sign"), self._settings.batch_size)
+
+    def _show(self, images: Tensor, micro: MicroBatch, side: int) -> Any:
+        if self._adaptive:
+            images = self._adaptive(images, micro.jitter[:, side], micro.coins[:, side])
+        elif self._settings.augment:
+            images = diff_augment(images, micro.jitter[:, side], self._settings.augment)
+        network = self._D.network
+        if not isinstance(network, ProjectedDiscriminator) or self._settings.has_penalty:  # a penalty needs the pixels
+            return images
+        with self._run.accelerator.autocast():
+            return network.project(images)
+
+
+def _per_image(logits: Tensor) -> Tensor:
+    """The mean over an image's patches, so that a penalty does not grow with their number."""
+    return logits.flatten(1).mean(1) if logits.ndim > 1 else logits

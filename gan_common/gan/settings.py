@@ -1,0 +1,62 @@
+"""The settings that the two GAN scripts have in common."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from gan_common.augment import Augmentation
+from gan_common.data import DataSettings
+from gan_common.evaluation import EvalSettings
+from gan_common.losses import LossName
+from gan_common.models import NetworkSettings
+from gan_common.run import Count, FineTuneSettings, Limits, RunSettings, added
+from gan_common.training import ScheduleName
+
+
+@dataclass(kw_only=True)
+class _Objective:
+    """The loss, penalties and augmentation."""
+
+    loss: LossName = "non-saturating"
+    """The adversarial objective. wasserstein comes with its gradient penalty."""
+    label_smoothing: Annotated[float, Limits(0, 0.5)] = 0.0
+    """Real images get the label 1 minus this."""
+    gp_weight: float = 10.0
+    """Weight of the wasserstein loss's gradient penalty."""
+    r1_gamma: float = 0.0
+    """Adds gamma / 2 times D's squared gradient on real images."""
+    r2_gamma: float = 0.0
+    """Adds gamma / 2 times D's squared gradient on generated images."""
+    penalty_every: Count = 1
+    """Apply R1 and R2 only every so many steps, that many times stronger."""
+    flip: bool = False
+    """Mirror real images at random."""
+    augment: tuple[Augmentation, ...] = ()
+    """DiffAugment on all that D sees. It helps most with few images."""
+    augment_target: Annotated[float, Limits(0, 1)] = added(0.0)
+    """Above 0, --augment is applied only as often as holds the mean sign of D's real logits here. Try 0.6."""
+
+
+@dataclass(kw_only=True)
+class _Optimisation:
+    """Optimisation."""
+
+    betas: tuple[Annotated[float, Limits(0, 0.99999)], float] = (0.3, 0.95)
+    """Adam's decay rates."""
+    lr_schedule: ScheduleName = "constant"
+    """How both learning rates decay to 0 over the run."""
+    warmup_steps: int = 0
+    """Steps over which the learning rates rise from 0."""
+    max_grad_norm: float = 0.0
+    """Clip each player's gradient to this norm; 0 for no clipping."""
+
+
+@dataclass(kw_only=True)
+class GANSettings(
+    _Optimisation, _Objective, EvalSettings, FineTuneSettings, NetworkSettings, DataSettings, RunSettings
+):
+    """All the settings that the two GAN scripts have in common. A script may declare any of them again."""
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether a gradient penalty is on. `build_networks` then keeps BatchNorm out of the discriminator."""
+        return bool(self.loss == "wasserstein" or self.r1_gamma or self.r2_gamma)

@@ -1,0 +1,171 @@
+"""A pair that learns photographs from few images and steps, because its discriminator starts out able to see."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gan_common.messages import UserError
+from gan_common.models.parts import (
+    Discriminator,
+    Norm,
+    Rebuildable,
+    add_spectral_norm,
+    condition_code,
+    encode,
+    normalisation,
+)
+from gan_common.models.stages import ResNetStages
+
+_SMALLEST_SIDE, _LARGEST_SIDE = 32, 512
+_COARSEST_SIDE = 5  # the generator starts, and the discriminator ends, on a grid whose shorter side is at most this
+_WIDEST = 16  # times the width
+# Both keep the first images pale and alike, so that the tanh does not saturate and every scale gets a gradient.
+_MODULATION_GAIN, _COLOUR_GAIN = 0.3, 0.3
+_PIXEL_GAIN = 3  # brings pixels to about the spread of the backbone's features
+
+
+class SkipGenerator(Rebuildable):
+    """Bilinear upsampling and 3 x 3 convolutions, which leave no checkerboard. It gives images in [-1, 1].
+
+    The image is a sum of one from every scale, as in StyleGAN2 (Karras et al. 2020), and the noise scales and shifts
+    the channels at each (Chen et al. 2019). Call it with noise, N x latent_dim, and with class indices or embeddings
+    if it was built for them.
+
+    Args:
+        image_size: The side of the images, or their height and width, from 32 to 512.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        latent_dim: The length of the noise vector.
+        norm: batch, group or none.
+        spectral_norm: Whether the convolutions get spectral norm.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int] = 64,
+        channels: int = 3,
+        width: int = 16,
+        latent_dim: int = 64,
+        norm: Norm = "batch",
+        spectral_norm: bool = False,
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.sizes = _halvings(image_size)[::-1]
+        widths = [width * min(2**halvings, _WIDEST) for halvings in reversed(range(len(self.sizes)))]
+        self.condition = condition_code(classes, embedding_dim, latent_dim, std=1.0)
+        style_size = 2 * latent_dim if self.condition else latent_dim
+        self.start = nn.Linear(style_size, widths[0] * math.prod(self.sizes[0]))
+        self.convolutions = nn.ModuleList(
+            nn.Conv2d(wide, narrow, 3, padding=1, bias=norm == "none") for wide, narrow in pairwise(widths)
+        )
+        self.norms = nn.ModuleList(normalisation(norm, each) for each in widths)
+        self.modulations = nn.ParameterList(torch.zeros(2 * each, style_size) for each in widths)
+        self.to_image = nn.ModuleList(nn.Conv2d(each, channels, 1) for each in widths)
+        if spectral_norm:
+            add_spectral_norm(self.convolutions)
+
+    def forward(self, z: Tensor, condition: Tensor | None = None) -> Tensor:
+        code = encode(self.condition, condition)
+        style = z if code is None else torch.cat([z, code], 1)
+        features = self._activated(0, self.start(style).unflatten(1, (*self.sizes[0], -1)).movedim(3, 1), style)
+        image = self.to_image[0](features)
+        for scale, convolution in enumerate(self.convolutions, 1):
+            features = self._activated(scale, convolution(self._enlarged(features, scale)), style)
+            image = self._enlarged(image, scale) + self.to_image[scale](features)
+        return torch.tanh(_COLOUR_GAIN * image)
+
+    def _enlarged(self, features: Tensor, scale: int) -> Tensor:
+        return F.interpolate(features, self.sizes[scale], mode="bilinear")
+
+    def _activated(self, scale: int, features: Tensor, style: Tensor) -> Tensor:
+        gain, shift = (_MODULATION_GAIN * F.linear(style, self.modulations[scale]))[:, :, None, None].chunk(2, 1)
+        return F.leaky_relu_(torch.addcmul(shift, self.norms[scale](features), 1 + gain), 0.2)
+
+
+class ProjectedDiscriminator(Discriminator):
+    """Small heads on a frozen ResNet-18 (Sauer et al. 2021, Kumari et al. 2022), and one on the pixels.
+
+    Each head judges patches, so the logits are N x patches. Call it with images, or with what `project` made of them.
+    Making it fetches the ResNet's weights, which stay out of its parameters and its `state_dict`.
+
+    Args:
+        image_size: The side of the images, or their height and width, from 32 to 512.
+        channels: 1 for grey and 3 for colour.
+        width: A quarter of the number of channels in each head.
+        norm: batch, group or none, for the heads on the ResNet.
+        classes: The names of the classes to condition on, if any.
+        embedding_dim: The length of the embeddings to condition on, if any.
+    """
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int] = 64,
+        channels: int = 3,
+        width: int = 16,
+        norm: Norm = "batch",
+        classes: Sequence[str] = (),
+        embedding_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.backbone = ResNetStages(alternative="train without it: --architecture sngan")
+        """The frozen `ResNetStages`."""
+        hidden, last = 4 * width, max(len(_halvings(image_size)) - 1, 4)  # all heads end on the image halved so often
+        heads = [_head(inputs, hidden, last - done, norm) for done, inputs in enumerate(ResNetStages.CHANNELS, 2)]
+        # BatchNorm takes the mean and the contrast out of what a head sees, so this one, which has none, judges colour.
+        self.heads = nn.ModuleList([*heads, _head(channels, hidden, last - 2, "none")])
+        self.to_logits = nn.ModuleList(nn.Conv2d(hidden, 1, 1) for _ in self.heads)
+        add_spectral_norm(self.heads)
+        add_spectral_norm(self.to_logits)
+        self.condition = condition_code(classes, embedding_dim, len(self.heads) * hidden, std=0.02)
+
+    def project(self, images: Tensor) -> list[Tensor]:
+        """What each head looks at. It depends on nothing that learns, so one result can serve several turns.
+
+        Args:
+            images: N x C x H x W, in [-1, 1].
+        """
+        return [*self.backbone(images), _PIXEL_GAIN * F.avg_pool2d(images, 4, ceil_mode=True)]
+
+    def forward(
+        self, images: Tensor | list[Tensor], condition: Tensor | None = None, *, with_features: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        views = self.project(images) if isinstance(images, Tensor) else images
+        features = [head(view) for head, view in zip(self.heads, views, strict=True)]
+        logits = [to_logits(each)[:, 0] for to_logits, each in zip(self.to_logits, features, strict=True)]
+        if (code := encode(self.condition, condition)) is not None:
+            codes = code[:, :, None, None].chunk(len(features), 1)
+            logits = [logit + (part * each).sum(1) for logit, part, each in zip(logits, codes, features, strict=True)]
+        patch_logits = torch.stack(logits, 1).flatten(1)
+        return (patch_logits, torch.cat(features, 1).mean((2, 3))) if with_features else patch_logits
+
+
+def _head(inputs: int, hidden: int, halvings: int, norm: Norm) -> nn.Sequential:
+    head = nn.Sequential()
+    for stride in [2] * halvings or [1]:
+        convolution = nn.Conv2d(inputs, hidden, 3, stride, padding=1, bias=norm == "none")
+        head.extend([convolution, normalisation(norm, hidden), nn.LeakyReLU(0.2, True)])
+        inputs = hidden
+    return head
+
+
+def _halvings(image_size: int | Sequence[int]) -> list[tuple[int, int]]:
+    """The image's height and width, and those of each coarser scale. Halves round up, as a convolution's do."""
+    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+    if not _SMALLEST_SIDE <= min(height, width) <= max(height, width) <= _LARGEST_SIDE:
+        raise UserError(
+            f"These networks can't make images {height} px high and {width} px wide. "
+            f"Use an --image-size from {_SMALLEST_SIDE} to {_LARGEST_SIDE}."
+        )
+    sizes = [(height, width)]
+    while min(height, width) > _COARSEST_SIDE:
+        height, width = math.ceil(height / 2), math.ceil(width / 2)
+        sizes.append((height, width))
+    return sizes

@@ -17,9 +17,13 @@ if [[ "$*" != *--output[-_]dir* ]]; then
 fi
 MAIN_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MAIN_HOST
+# The launcher kills its processes 30 s after a signal. Recent releases of torch can be told to use our whole notice.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=170
 
 # One launcher on each machine. The single quotes leave SLURM_NODEID for that machine to fill in.
-srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --config_file accelerate_configs/multi_node.yaml \
+# Some releases of SLURM don't pass --cpus-per-task on to srun.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c 'exec accelerate launch \
+    --config_file accelerate_configs/multi_node.yaml \
     --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) \
     --machine_rank "$SLURM_NODEID" --main_process_ip "$MAIN_HOST" "$@"' launcher "$@" &
 training=$!

@@ -5,18 +5,20 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from gan_common.notebook import is_notebook
+
 _SECONDS_FOR_MAIN_TO_REPORT = 8
 
 already_warned: set[str] = set()  # a new run clears it
-set_elsewhere: dict[
-    str, str
-] = {}  # flags and values that the user did not type, each with a note on where it came from
+set_elsewhere: dict[str, str] = {}  # flags and values that the user did not type, each with a note on its origin
+open_runs: list[Callable[[], None]] = []  # for each, a function that closes it as failed
 
 
 class UserError(Exception):
@@ -27,6 +29,10 @@ class UserError(Exception):
         words = set(re.findall(r"[\w/.-]*\w", message))
         notes = dict.fromkeys(note for word, note in set_elsewhere.items() if word in words and note not in message)
         return "\n".join([message, *notes])
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [f"Error: {self}"]
 
 
 def is_speaker() -> bool:
@@ -65,8 +71,10 @@ def _print(message: str, stream: TextIO | None) -> None:
 
 
 def progress_bar(**options: Any) -> "tqdm[Any]":
-    """Shown only on a terminal. It goes to stdout, because `accelerate launch` passes stderr through a pipe."""
-    return tqdm(file=sys.stdout, dynamic_ncols=True, **{"disable": None, **options})
+    """Shown on a terminal or in a notebook. It goes to stdout, because `accelerate launch` pipes stderr."""
+    if is_notebook():  # its cursor can't go up, so bars take turns on one line
+        return tqdm(file=sys.stdout, ncols=110, position=0, mininterval=0.5, disable=not is_speaker(), **options)
+    return tqdm(file=sys.stdout, dynamic_ncols=True, disable=None if is_speaker() else True, **options)
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
@@ -81,6 +89,13 @@ def score_text(value: float | None) -> str:
     return f"{value:.2f}" if abs(value) >= 10 else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.2e}"
 
 
+def setting_text(name: str, value: object) -> str:
+    """A setting in one short word, for the name of a run. Of a path it keeps the last part."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    words = [f"{each:g}" if isinstance(each, float) else PurePath(str(each)).name for each in parts]
+    return f"{name}={','.join(words) or None}"
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     is_torchs = isinstance(error, RuntimeError) and bool(
         re.search("out of memory|can't allocate memory|bad_alloc", str(error))
@@ -93,12 +108,18 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
+def fail_open_runs() -> None:
+    while open_runs:
+        open_runs.pop()()
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End the script on a `UserError` with its message and no traceback. Bugs keep their traceback."""
     try:
         yield
     except Exception as error:
+        fail_open_runs()
         if not is_speaker():
             # If the speaker failed too, it reports, and the launcher ends this process while it waits.
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)

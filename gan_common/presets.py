@@ -1,10 +1,20 @@
-"""Named recipes for the GAN scripts. They follow the papers' settings, and are sized for a GPU."""
+"""Named recipes for the GAN scripts. Each fits a 16 GB card. docs/gans.md says how each differs from its source."""
 
 from typing import Any
 
 __all__ = ["CIFAR10_PRESETS", "DCGAN_PRESETS"]
 
-_CIFAR10 = {"data": "uoft-cs/cifar10", "eval_every": 5000, "eval_samples": 50_000, "sample_every": 1000}
+_LONG_RUN = {"eval_every": 5000, "sample_every": 1000, "checkpoint_every": 2500}
+_CIFAR10 = {**_LONG_RUN, "data": "uoft-cs/cifar10", "eval_samples": 50_000}
+_SNGAN = {
+    **_CIFAR10, "architecture": "sngan", "width": 128, "latent_dim": 128, "loss": "hinge", "d_updates": 5,
+    "g_lr": 2e-4, "d_lr": 2e-4, "betas": (0.0, 0.9), "lr_schedule": "linear", "checkpoint_every": 1000,
+}  # fmt: skip
+# One group is textbook BatchNorm, so this runs on one device; lower --norm-group for more.
+_DCGAN = {
+    **_LONG_RUN, "image_size": 64, "batch_size": 128, "norm_group": 128, "g_lr": 2e-4, "d_lr": 2e-4,
+    "betas": (0.5, 0.999), "ema_half_life": 0, "steps": 50_000, "eval_samples": 50_000,
+}  # fmt: skip
 
 CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
     # The DCGAN pair with the hinge loss and spectral norm of Miyato et al. 2018.
@@ -13,34 +23,30 @@ CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
         "d_spectral_norm": True, "g_lr": 2e-4, "d_lr": 2e-4, "betas": (0.5, 0.999), "ema_half_life": 500_000,
         "steps": 100_000,
     },
-    # That paper's residual pair.
-    "cifar10-sngan": {
-        **_CIFAR10, "architecture": "sngan", "width": 128, "latent_dim": 128, "loss": "hinge", "d_updates": 5,
-        "g_lr": 2e-4, "d_lr": 2e-4, "betas": (0.0, 0.9), "lr_schedule": "linear", "ema_half_life": 100_000,
-        "steps": 50_000,
-    },
+    # That paper's residual pair, with an average of G and BatchNorm over groups of 8.
+    "cifar10-sngan": {**_SNGAN, "ema_half_life": 100_000, "steps": 50_000},
+    # The same pair as Mimicry trains it: twice as long, with no average, and BatchNorm over the batch of one device.
+    "cifar10-sngan-mimicry": {**_SNGAN, "ema_half_life": 0, "norm_group": 64, "steps": 100_000},
     # Huang et al. 2024, with constants where they anneal, and DiffAugment in place of their augmentation.
     "cifar10-r3gan": {
         **_CIFAR10, "architecture": "r3gan", "width": 768, "latent_dim": 64, "batch_size": 512, "flip": True,
         "loss": "relativistic", "r1_gamma": 0.05, "r2_gamma": 0.05, "augment": ("color", "translation", "cutout"),
         "g_lr": 2e-4, "d_lr": 2e-4, "betas": (0.0, 0.99), "lr_schedule": "cosine", "ema_half_life": 5_000_000,
-        "steps": 200_000,
+        "steps": 200_000, "accumulation_steps": 16, "checkpoint_every": 100,  # its steps are slow
     },
 }  # fmt: skip
-"""For both GAN scripts: cifar10, cifar10-sngan and cifar10-r3gan."""
+"""For both GAN scripts: cifar10, cifar10-sngan, cifar10-sngan-mimicry and cifar10-r3gan."""
 
 DCGAN_PRESETS: dict[str, dict[str, Any]] = {
     **CIFAR10_PRESETS,
-    # Radford et al. 2016. One group is textbook BatchNorm, so this runs on one device; lower --norm-group for more.
-    "dcgan-paper": {
-        "image_size": 64, "width": 64, "batch_size": 128, "norm_group": 128, "g_lr": 2e-4, "d_lr": 2e-4,
-        "betas": (0.5, 0.999), "ema_half_life": 0,
-        "steps": 50_000, "eval_every": 5000, "eval_samples": 50_000, "sample_every": 1000,
-    },
-    # Gulrajani et al. 2017.
+    # The training of Radford et al. 2016, at the width of PyTorch's DCGAN tutorial.
+    "dcgan-paper": {**_DCGAN, "width": 64},
+    # The same at the paper's own width.
+    "dcgan-paper-wide": {**_DCGAN, "width": 128},
+    # The loss and the optimiser of Gulrajani et al. 2017, on the DCGAN pair.
     "wgan-gp": {
-        "width": 64, "latent_dim": 128, "loss": "wasserstein", "d_norm": "none", "d_updates": 5, "g_lr": 1e-4,
-        "d_lr": 1e-4, "betas": (0.0, 0.9), "steps": 100_000, "eval_every": 5000, "sample_every": 1000,
+        **_LONG_RUN, "width": 64, "latent_dim": 128, "loss": "wasserstein", "d_norm": "none", "d_updates": 5,
+        "g_lr": 1e-4, "d_lr": 1e-4, "betas": (0.0, 0.9), "steps": 100_000,
     },
 }  # fmt: skip
-"""For the unconditional script: those, dcgan-paper and wgan-gp."""
+"""For the unconditional script: those, dcgan-paper, dcgan-paper-wide and wgan-gp."""

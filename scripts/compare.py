@@ -1,8 +1,10 @@
 """Compare run folders without W&B.
 
-python scripts/compare.py runs/first runs/second
+python scripts/compare.py runs/*
+python scripts/compare.py runs/* --format csv > results.csv
 """
 
+import sys
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -19,18 +21,22 @@ def main(
     output: Path | None = None,
     keys: tuple[str, ...] = (),
     along: Literal["step", "images", "time"] = "step",
+    by: Literal["experiment", "run"] = "experiment",
+    format: Literal["text", "markdown", "csv"] = "text",
 ) -> None:
-    """Plot runs into one PNG, and print their final and best scores with the settings that differ.
+    """Plot runs into one PNG, and print a table of their scores and of the settings that differ.
 
     Args:
         runs: Run folders, finished or not.
         output: A new PNG file. By default comparison.png, with a number if that is taken.
         keys: What to plot, as metrics.jsonl names it. By default, the scores and the losses.
         along: The horizontal axis: updates, images seen or wall time.
+        by: experiment gives the mean and the standard deviation of runs that differ only by seed.
+        format: The table's.
     """
     if output and output.suffix.lower() != ".png":
         raise UserError(f"The chart is a PNG. Pass --output {output.with_suffix('.png')}.")
-    chart, table = compare_runs(runs, keys, along)
+    chart, table = compare_runs(runs, keys, along, by=by, format=format)
     print(table)
     if output and output.exists():
         raise UserError(f"{output} exists already. Choose another --output.")
@@ -40,7 +46,7 @@ def main(
         chart.save(path, "PNG")
     except OSError as error:
         raise UserError(f"Can't write {path}: {error.strerror}. Choose another --output.") from error
-    print(f"\nChart: {path}")
+    print(f"\nChart: {path}", file=sys.stdout if format == "text" else sys.stderr)  # no part of a table to be saved
 
 
 if __name__ == "__main__":

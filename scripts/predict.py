@@ -9,11 +9,11 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-import torch
 import tyro
 
 from gan_common import UserError, plain_errors, write_atomically
 from gan_common.data import DataSettings, load_images
+from gan_common.run import default_device
 from gan_common.trained import TrainedModel
 
 
@@ -44,8 +44,7 @@ def main(
         label_file: A table or list that names the images to label; none ignores all tables.
         encoding: The encoding of tables, lists and file names that are not UTF-8.
     """
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    model = TrainedModel(run, device, network=network)
+    model = TrainedModel(run, default_device(), network=network)
     channels, height, width = model.image_shape
     if output and (output.exists() or not output.parent.is_dir()):
         raise UserError(f"{output} exists already, or its folder does not. Choose another --output.")
@@ -70,8 +69,10 @@ def main(
     content = table.getvalue().encode(errors="backslashreplace")
     if output:
         write_atomically(output, content)
-    else:
+    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the locale
         sys.stdout.buffer.write(content)
+    else:  # a notebook's takes only text
+        sys.stdout.write(content.decode())
 
 
 def as_text(cell: str) -> str:

@@ -3,10 +3,10 @@
 python scripts/sample.py runs/my-run --count 64 --format grid
 """
 
-import torch
 import tyro
 
 from gan_common import plain_errors
+from gan_common.run import default_device
 from gan_common.trained import SampleSettings, TrainedModel, write_samples
 
 
@@ -20,8 +20,7 @@ def main(
         cpu: Use the CPU even if there is a GPU.
         network: For a generator of your own: FILE.py:NAME of the class or function that builds it.
     """
-    device = None if cpu else torch.accelerator.current_accelerator(check_available=True)
-    model = TrainedModel.from_pretrained(run, device=device or "cpu", network=network)
+    model = TrainedModel.from_pretrained(run, device="cpu" if cpu else default_device(), network=network)
     paths = write_samples(model, settings)
     print(f"Wrote {paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1))
 

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from gan_common.evaluation import frechet
 from gan_common.evaluation.extractors import Extractor
-from gan_common.messages import already_warned, set_elsewhere
+from gan_common.messages import already_warned, fail_open_runs, set_elsewhere
 from gan_common.trained import scoring
 from support import reset_accelerate, write_images, write_random_inception
 
@@ -45,6 +45,7 @@ def pytest_configure(config):
 def _fresh_process_state(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
+    fail_open_runs()
     torch.set_default_dtype(torch.float32)
     reset_accelerate()
     already_warned.clear()

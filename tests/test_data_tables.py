@@ -168,9 +168,9 @@ def test_a_dataset_repository_with_configs_and_splits():
 
 
 def test_a_hub_id_goes_through_datasets_and_follows_its_changes(monkeypatch):
-    load_dataset, repositories = datasets.load_dataset, {"owner/name": "first"}
+    load, repositories = datasets.load_dataset_builder, {"owner/name": "first"}
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda name, *args, **kwargs: load_dataset(repositories[name], *args, **kwargs)
+        datasets, "load_dataset_builder", lambda name, *args, **kwargs: load(repositories[name], *args, **kwargs)
     )
     write_repository("first")
     write_repository("second", grey=7)
@@ -179,8 +179,8 @@ def test_a_hub_id_goes_through_datasets_and_follows_its_changes(monkeypatch):
     assert read("owner/name", data_config="small")[0] == (7, "ant")
 
 
-def test_a_name_that_is_neither_here_nor_on_the_hub_is_first_a_missing_path(monkeypatch):
+def test_without_the_hub_a_name_may_be_a_dataset_or_a_missing_path(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match=r"^There is no file or folder 'phtos/cats'"):
+    with pytest.raises(UserError, match=r"(?s)^Can't reach the Hub.*There is no file or folder 'phtos/cats'"):
         load_images("phtos/cats", 4)

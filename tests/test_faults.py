@@ -173,7 +173,7 @@ def test_two_machines_with_their_own_disks_give_the_one_process_run(flags, float
 def test_the_slurm_template_launches_and_requeues_after_the_run_has_saved():
     """SLURM's commands are stand-ins that write down how they were called."""
     commands = {
-        "srun": 'shift; SLURM_NODEID=1 exec "$@"',
+        "srun": 'echo "$2" >> calls; shift 2; SLURM_NODEID=1 exec "$@"',
         "accelerate": 'trap "echo saved >> calls; exit" TERM; echo "$*" >> calls; echo $$ > pid; echo up;'
         " while :; do sleep 0.05; done",
         "scancel": 'kill -TERM "$(cat pid)"',
@@ -184,11 +184,12 @@ def test_the_slurm_template_launches_and_requeues_after_the_run_has_saved():
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
         Path("bin", name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "both", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "4"}
+    job["SLURM_CPUS_PER_TASK"] = "32"
     command = ["bash", ROOT / "accelerate_configs" / "slurm.sbatch", "train.py", "--output-dir", "run"]
     with started(command, PATH=f"{Path('bin').resolve()}:{os.environ['PATH']}", **job) as process:
         assert "up\n" in process.stdout
         process.send_signal(signal.SIGUSR1)
         assert process.wait(60) == 0
-    launched, *rest = Path("calls").read_text().splitlines()
+    cores, launched, *rest = Path("calls").read_text().splitlines()
     assert launched.endswith("--num_processes 8 --machine_rank 1 --main_process_ip first train.py --output-dir run")
-    assert rest == ["saved", "requeue 7"]
+    assert cores == "--cpus-per-task=32" and rest == ["saved", "requeue 7"]

@@ -23,22 +23,8 @@ from PIL import Image
 import train_dcgan
 from gan_common.run import parse_settings
 from gan_common.storage.export import EXPORT_FILES
-from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, config, launch, launch_command, metrics, train
-
-
-def wandb_runs(run):
-    return sorted(Path(run).glob("wandb/offline-run-*"))
-
-
-def records(wandb_run):
-    output = subprocess.run(
-        [BIN / "wandb", "leet", "inspect", "--json", wandb_run], capture_output=True, check=True, text=True
-    )
-    return [json.loads(line) for line in output.stdout.splitlines()]
-
-
-def history(wandb_run):
-    return [record["history"]["item"] for record in records(wandb_run) if "history" in record]
+from support import DCGAN, QUIET, ROOT, TINY, complete, config, launch, launch_command, metrics, train
+from wandb_stand_in import history, records, values, wandb_runs
 
 
 def test_two_ranks_make_one_offline_run_with_config_metrics_and_pictures():
@@ -53,7 +39,7 @@ def test_two_ranks_make_one_offline_run_with_config_metrics_and_pictures():
     others = {"train/d_real_logit", "train/d_fake_logit", "perf/images_per_s", "perf/data_wait", "eval/fd_resnet18"}
     assert players | others <= rows[-1].keys()
 
-    logged = start_of("run")["config"]["update"]
+    logged = values(start_of("run")["config"]["update"])
     assert (logged["recipe"]["batch_size"], logged["layout"]["processes"]) == (16, 2)
 
     pictures = [(row["step"], key, path) for row in rows for key, path in row.items() if key.endswith(".path")]
@@ -99,12 +85,12 @@ def test_flags_win_over_wandbs_variables_and_the_script_and_the_export_are_kept(
             kind: sorted(file["path"] for file in each["manifest"]["contents"]) for kind, each in artifacts.items()
         }
         assert files == {"code": ["mine.py"]} | ({"model": sorted(EXPORT_FILES)} if extra else {})
-    logged = start["config"]["update"]
+    logged = values(start["config"]["update"])
     assert logged["git_commit"] == complete(["git", "rev-parse", "HEAD"]).strip()
     assert logged["versions"]["torch"] == metadata.version("torch")
 
 
-def test_runs_of_one_recipe_group_together_on_any_layout_and_wherever_the_data_is(pictures):
+def test_runs_of_one_recipe_share_its_hash_on_any_layout_and_wherever_the_data_is(pictures):
     flags = f"{TINY} {QUIET} --data {pictures} --steps 1"
     shutil.copytree(pictures, "moved")
     same = ["--wandb offline", "--accumulation-steps 2 --mixed-precision bf16 --data moved"]
@@ -113,7 +99,7 @@ def test_runs_of_one_recipe_group_together_on_any_layout_and_wherever_the_data_i
         train(train_dcgan, f"{flags} {change} --output-dir {number}")
     hashes = [config(str(number))["recipe_hash"] for number in range(5)]
     assert hashes[0] == hashes[1] and len(set(hashes)) == 4
-    assert start_of("0")["run_group"].endswith(hashes[0])
+    assert start_of("0")["run_group"].endswith(config("0")["experiment_hash"])
     for run, origin in {"a": "0", "b": "./0/", "c": "2"}.items():
         train(train_dcgan, f"{flags} --init-from {origin} --output-dir {run}")
     assert config("a")["recipe_hash"] == config("b")["recipe_hash"] != config("c")["recipe_hash"]
@@ -137,25 +123,13 @@ def test_the_sweep_files_commands_parse_and_its_metric_is_logged(pictures, quick
     sweep = yaml.safe_load((ROOT / "sweeps" / "dcgan.yaml").read_text())
     fixed = [part for part in sweep["command"] if part.startswith("--")]
     for index in range(3):
-        values = {name: (each.get("values") or [each["min"]]) * 3 for name, each in sweep["parameters"].items()}
-        chosen = {name: {"value": each[index]} for name, each in values.items()}
+        choices = {name: (each.get("values") or [each["min"]]) * 3 for name, each in sweep["parameters"].items()}
+        chosen = {name: {"value": each[index]} for name, each in choices.items()}
         flags = fixed + create_sweep_command_args({"args": chosen})["args"]
         settings = parse_settings(train_dcgan.Settings, args=[*flags, *TINY.split(), f"--data={pictures}"])
         assert json.loads(json.dumps({name: {"value": getattr(settings, name)} for name in chosen})) == chosen
     train_dcgan.main(replace(settings, wandb="disabled", output_dir="run", eval_samples=8))
     assert ROOT / sweep["program"] == DCGAN and sweep["metric"]["name"] in metrics("run")[-1]
-
-
-def test_a_continued_run_has_its_whole_history(pictures):
-    for steps in (2, 4):
-        train(
-            train_dcgan,
-            f"{TINY} {QUIET} --data {pictures} --wandb offline --output-dir run --steps {steps} --sample-every 9",
-        )
-    histories = [[row["step"] for row in history(each) if "train/g_loss" in row] for each in wandb_runs("run")]
-    assert sorted(histories) == [[1, 2], [1, 2, 3, 4]]
-    pictured = [[row["step"] for row in history(each) if "samples/generated.path" in row] for each in wandb_runs("run")]
-    assert sorted(pictured) == [[2], [2, 4]]
 
 
 def test_a_logged_in_user_goes_online_and_a_refusing_server_does_not_end_training(pictures):

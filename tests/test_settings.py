@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.models import build_networks
-from gan_common.run import parse_settings
+from gan_common.run import accelerator_options, parse_settings
 from support import QUIET, TINY, assert_identical, config, exported, train
 
 
@@ -39,7 +40,8 @@ def test_presets_train_and_keep_batch_norm_away_from_penalties(script, name, pic
     has_penalty = settings.loss == "wasserstein" or settings.r1_gamma or settings.r2_gamma
     _, discriminator = build_networks(settings, 3)
     assert not (has_penalty and "BatchNorm" in repr(discriminator))
-    train(script, f"--preset {name} {QUIET} --data {pictures} --width 2 --steps 1 --batch-size 128 --output-dir run")
+    small = "--width 2 --steps 1 --batch-size 128 --accumulation-steps 1"
+    train(script, f"--preset {name} {QUIET} --data {pictures} {small} --output-dir run")
     assert config("run/export")["step"] == 1
 
 
@@ -83,3 +85,28 @@ def test_a_mistake_names_its_fix_and_leaves_no_run_folder(flags, message, pictur
     with pytest.raises(UserError, match=message):
         train(train_dcgan, f"{TINY} {QUIET} --data {pictures} {flags}")
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"loss": "l2"}, "--loss can't be 'l2'. It takes: {.*hinge"),
+        ({"steps": 1e4}, "--steps can't be 10000.0. It takes: int"),
+        ({"betas": (0.5,)}, r"It takes: \(float, float\)"),
+        ({"augment": "color"}, "--augment can't be 'color'"),
+        ({"flip": "false"}, "It takes: True or False"),
+        ({"batch_size": 0}, "--batch-size can't be 0"),
+    ],
+)
+def test_settings_made_in_python_are_checked_like_flags(values, message):
+    with pytest.raises(UserError, match=message):
+        train_dcgan.main(train_dcgan.Settings(**values))
+    assert list(Path().iterdir()) == []
+
+
+def test_python_may_spell_a_setting_its_own_way_and_may_start_from_a_preset():
+    accelerator_options(train_dcgan.Settings(data=Path("photos"), betas=[0, 0.9], seed=np.int64(1), g_lr=1))
+    settings = parse_settings(
+        train_dcgan.Settings, train_dcgan.PRESETS, [], preset="cifar10", flip=False, betas=(0, 0.5)
+    )
+    assert settings == parse("--preset", "cifar10", "--no-flip", "--betas", "0", "0.5")

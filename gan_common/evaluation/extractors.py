@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gan_common.files import WriteError, cache_folder, refuse_a_failed_download
+from gan_common.machine import without_tf32
 from gan_common.messages import UserError, first_line
 from gan_common.models.pretrained import ResNetFeatures
 
 _RESNET_SMALLEST_INPUT = 64
+_SECONDS_OF_SILENCE = 30  # after which a download is given up
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Extractor:
         }
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False), without_tf32():
             return self.features(pixels.expand(-1, 3, -1, -1))
 
 
@@ -60,7 +63,7 @@ def extractor_name(asked: str, inception_weights: str | None, earlier: str | Non
 
 
 def load_extractor(name: str, inception_weights: str | None, device: torch.device) -> Extractor:
-    # One process downloads while the others wait. Building a network draws from the global generator.
+    # One run downloads while any others wait. Building a network draws from the global generator.
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         with suppress(WriteError, OSError):  # the weights have caches of their own, so ours may be read-only
             stack.enter_context(FileLock(cache_folder("features") / "download.lock"))
@@ -75,7 +78,7 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
         refuse_a_failed_download(Path(file).expanduser())
     try:
         if file is None:
-            weights = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, map_location="cpu", weights_only=True)
+            weights = _download(URL_INCEPTION_V3)
         elif file.endswith(".safetensors"):
             weights = load_file(Path(file).expanduser())
         else:
@@ -96,6 +99,19 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
     return Extractor("inception", "eval/fid", resizing, _digest(network), lambda pixels: network(pixels)[0], head)
 
 
+def _download(url: str) -> dict[str, Tensor]:
+    """Into torch's cache, where torch-fidelity keeps them too. torch has no timeout, and keeps whatever it is sent."""
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_SECONDS_OF_SILENCE)
+    try:
+        return torch.hub.load_state_dict_from_url(url, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2]).unlink(missing_ok=True)
+        raise OSError("the download was cut short, or is a proxy's page. It has been deleted.") from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
 def _resnet18(device: torch.device) -> Extractor:
     network = ResNetFeatures("resnet18")
     head = network.load_pretrained(alternative="train unscored with --eval-every 0")
@@ -106,7 +122,9 @@ def _resnet18(device: torch.device) -> Extractor:
         if (shorter := min(images.shape[2:])) < _RESNET_SMALLEST_INPUT:
             size = [round(side * _RESNET_SMALLEST_INPUT / shorter) for side in images.shape[2:]]
             images = F.interpolate(images, size, mode="bilinear")
-        return network(images.contiguous(memory_format=torch.channels_last))
+        # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189), which decoded images may be.
+        memory_format = torch.contiguous_format if images.is_mps else torch.channels_last
+        return network(images.contiguous(memory_format=memory_format))
 
     resizing = f"bilinear to {_RESNET_SMALLEST_INPUT} px if smaller"
     return Extractor("resnet18", "eval/fd_resnet18", resizing, _digest(network), features, head)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,12 @@ from gan_common.evaluation.inputs import CHUNK
 from gan_common.evaluation.items import Chunks, Sharing, shared_rows
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.files import WriteError, cache_folder, digest, write_atomically
-from gan_common.messages import UserError, first_line, warn
+from gan_common.messages import UserError, first_line, progress_bar, warn
 from gan_common.processes import on_main
 from gan_common.training.inference import in_pieces
 from gan_common.training.streams import repeatable
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # those of 1 may have been taken in TF32
 _MOST_CACHED_BYTES = 2 * 10**9
 _BEYOND_THE_RANGE = 1.5  # resizing may overshoot [-1, 1] a little, and ImageNet's normalisation reaches 2.1
 
@@ -74,12 +73,21 @@ class Images:
         """On the main process."""
 
         def extract() -> Tensor:
-            return shared_rows(sharing, self.chunks, partial(self.extract, extractor))
+            count, processes = self.chunks.count, sharing.accelerator.num_processes
+            with progress_bar(total=count, desc="Scoring", unit="image", leave=False) as bar:
+
+                def extract_and_count(chunk: Any) -> Tensor:
+                    features = self.extract(extractor, chunk)
+                    bar.update(min(len(features) * processes, count - bar.n))
+                    return features
+
+                return shared_rows(sharing, self.chunks, extract_and_count)
 
         data = self.items
         if not isinstance(data, ImageSet) or self.through or self.rows is None:
             return extract()
-        name = digest(_FORMAT_VERSION, data.fingerprint, data.images.shape, self.rows.tolist(), extractor.weights)
+        images = data.fingerprint, data.images.shape, self.rows.tolist()
+        name = digest(_FORMAT_VERSION, images, extractor.weights, self.device.type)  # devices round differently
         cached = _read_cache(name) if sharing.accelerator.is_main_process else torch.empty(0)
         if on_main(lambda: cached is not None) and cached is not None:
             return cached

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor, extractor_name, load_extractor
 from gan_common.evaluation.features import Images
+from gan_common.evaluation.fetching import fetch_extractor
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.limits import Limits
 from gan_common.memory import require_memory
 from gan_common.messages import UserError, warn
-from gan_common.processes import from_all, on_main, wait_patiently
+from gan_common.processes import on_main
 from gan_common.run import Run, option
 from gan_common.storage.state import state_digest
 
@@ -182,8 +183,8 @@ def frechet_distance(
     for each in sets:
         each.first_pixels(are_generated=False)  # checks their range
     _compare_sizes(*sets)
-    extractor = load_extractor(extractor_name(features, inception_weights, None, device), inception_weights, device)
-    wait_patiently()
+    name = extractor_name(features, inception_weights, None, device)
+    extractor = fetch_extractor(lambda name: load_extractor(name, inception_weights, device), name)
     extracted = [each.features(Sharing(accelerator), extractor) for each in sets]
     return on_main(lambda: feature_distance(*extracted))
 
@@ -230,17 +231,14 @@ def _choose_extractor(settings: EvalSettings, run: Run, real_count: int, earlier
     device = run.accelerator.device
     name = extractor_name(settings.fid_features, settings.inception_weights, earlier.get("extractor"), device)
     is_optional = settings.fid_features == "auto" and not settings.inception_weights
-    extractor, problem = None, None
     try:
         _require_two(real_count)
-        extractor = load_extractor(name, settings.inception_weights, device)
+        may_fall_back = is_optional and not earlier  # a run keeps the extractor of its first score
+        return fetch_extractor(
+            lambda name: load_extractor(name, settings.inception_weights, device), name, may_fall_back=may_fall_back
+        )
     except UserError as error:
-        problem = str(error)
-    wait_patiently()
-    problem = next(filter(None, from_all(problem)), None)
-    if problem is None:
-        return extractor
-    if not is_optional:
-        raise UserError(problem)
-    warn(f"Training without scores. {problem}", once=True)
-    return None
+        if not is_optional:
+            raise
+        warn(f"Training without scores. {error}", once=True)
+        return None

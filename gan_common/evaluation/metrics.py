@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gan_common.evaluation.extractors import Extractor
+from gan_common.machine import scoring_threads, without_tf32
 
 FEWEST_FOR_ALL_SCORES = 10  # the Inception Score is a mean over ten splits
 _KID_SUBSET = 1000
@@ -23,24 +24,31 @@ def feature_distance(first: Tensor, second: Tensor) -> float:
     from torch_fidelity.metric_fid import KEY_METRIC_FID, fid_features_to_statistics, fid_statistics_to_metric
 
     dtype = torch.promote_types(first.dtype, second.dtype)
-    statistics = [fid_features_to_statistics(each.to(dtype)) for each in (first, second)]
-    if not all(np.isfinite(each["sigma"]).all() for each in statistics):
-        return math.nan
-    return fid_statistics_to_metric(*statistics, verbose=False)[KEY_METRIC_FID]
+    with scoring_threads():
+        statistics = [fid_features_to_statistics(each.to(dtype)) for each in (first, second)]
+        if not all(np.isfinite(each["sigma"]).all() for each in statistics):
+            return math.nan
+        return fid_statistics_to_metric(*statistics, verbose=False)[KEY_METRIC_FID]
 
 
-def all_scores(generated: Tensor, real: Tensor, extractor: Extractor) -> dict[str, float]:
+def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: torch.device) -> dict[str, float]:
     """Through torch-fidelity, with its defaults. Only Inception's features earn the well-known names."""
     from torch_fidelity.metric_isc import isc_features_to_metric
     from torch_fidelity.metric_kid import kid_features_to_metric
     from torch_fidelity.metric_prc import prc_features_to_metric
 
     subset = min(_KID_SUBSET, len(generated), len(real))
-    kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
-    isc = isc_features_to_metric(generated @ extractor.head.T)
-    prc = prc_features_to_metric(
-        generated, real, save_cpu_ram=True, prc_batch_size=_DISTANCE_ROWS_AT_ONCE, verbose=False
-    )
+    with scoring_threads(), without_tf32():
+        kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
+        isc = isc_features_to_metric(generated @ extractor.head.T)
+        # The distances between all pairs are nearly all the work, and the one part that torch-fidelity can do on a GPU.
+        prc = prc_features_to_metric(
+            generated.to(device),
+            real.to(device),
+            save_cpu_ram=True,
+            prc_batch_size=_DISTANCE_ROWS_AT_ONCE,
+            verbose=False,
+        )
     kernel, classes = ("kid", "inception_score")
     if extractor.name != "inception":
         kernel, classes = f"kd_{extractor.name}", f"class_score_{extractor.name}"

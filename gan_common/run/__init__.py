@@ -1,6 +1,8 @@
 """Settings, the launch, and the run: its steps, folder, logs, checkpoints and export."""
 
 from gan_common.limits import Limits
+from gan_common.machine import default_device
+from gan_common.run.diagnosis import describe_machine
 from gan_common.run.fine_tuning import FineTuneSettings, fine_tune
 from gan_common.run.launch import accelerator_options
 from gan_common.run.run import Run
@@ -16,6 +18,8 @@ __all__ = [
     "RunSettings",
     "accelerator_options",
     "added",
+    "default_device",
+    "describe_machine",
     "fine_tune",
     "load_export",
     "option",

@@ -1,34 +1,42 @@
 """Setting up Accelerate for several players, and refusing launches that would go wrong silently."""
 
 import os
-import re
 import sys
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin, parse_flag_from_env
 
+from gan_common.machine import best_low_precision, cores, require_kernels, set_scoring_threads, why_no_gpu
 from gan_common.messages import UserError, warn
+from gan_common.run.launcher import launcher_chose_the_threads, stop_with_the_launcher
 from gan_common.settings.fields import RunSettings
+from gan_common.settings.validation import check_values
 
 _UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
-_PROCESS_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def accelerator_options(settings: RunSettings) -> dict[str, Any]:
-    """The keyword arguments for `Accelerator`. It refuses a launch that could not keep the promise.
+    """The keyword arguments for `Accelerator`. It refuses settings and launches that could not keep the promise.
+
+    It also clears what an earlier `Accelerator` of this process has left, so that a notebook can change its precision.
 
     Args:
         settings: The script's settings.
     """
+    check_values(settings)
+    stop_with_the_launcher()
     for key in _UNSUPPORTED:  # before Accelerate tries to set one up
         if parse_flag_from_env(f"ACCELERATE_USE_{key}"):
             raise _unsupported(key)
     if (settings.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8":
-        raise UserError("The launcher asks for fp8, which is not supported. Pass --mixed-precision bf16.")
+        raise UserError(
+            f"The launcher asks for fp8, which is not supported. Pass --mixed-precision {best_low_precision()}."
+        )
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         warn("The launcher's dynamo backend is not used: it can get gradient penalties wrong. Pass --compile.")
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not settings.output_dir:
@@ -37,15 +45,17 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
         torch.use_deterministic_algorithms(True, warn_only=True)  # torch names any operation that has no such kernel
     processes = int(os.environ.get("WORLD_SIZE", 1))
-    device = torch.accelerator.current_accelerator(check_available=True)
-    cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or device is None or (device.type == "mps" and processes > 1)
-    if not cpu and device is not None and device.type == "cuda":
+    device = _choose_device(processes)
+    cpu = device.type == "cpu"
+    _share_the_cores(cpu, getattr(settings, "exact", False))
+    if device.type == "cuda":
         torch.backends.cudnn.benchmark = not settings.deterministic  # every step has the same shapes
         torch.set_float32_matmul_precision("high")  # TF32, which torch's convolutions use already
     if cpu and processes == int(os.environ.get("LOCAL_WORLD_SIZE", 0)) and sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if attempt := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
-        _connect_again(attempt, "gloo" if cpu or device is None else dist.get_default_backend_for_device(device))
+        _connect_again(attempt, dist.get_default_backend_for_device(device))
+    AcceleratorState._reset_state()  # noqa: SLF001 (it has no public name; the device and the process group stay)
     return {
         "cpu": cpu,  # without it, several CPU processes train as independent copies
         "mixed_precision": settings.mixed_precision,
@@ -61,7 +71,7 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
 def check_launch(accelerator: Accelerator) -> None:
     if accelerator.distributed_type.value in _UNSUPPORTED:
         raise _unsupported(accelerator.distributed_type.value)
-    launched = next((int(os.environ[name]) for name in _PROCESS_COUNTS if name in os.environ), 1)
+    launched = _processes_started()
     if launched > 1 and (accelerator.distributed_type == DistributedType.NO or accelerator.num_processes == 1):
         raise UserError(
             f"{launched} processes were started, but they are not connected and would train independent copies.\n"
@@ -72,13 +82,55 @@ def check_launch(accelerator: Accelerator) -> None:
         raise UserError(
             "DDP would send buffers at each forward pass. Use Accelerator(**accelerator_options(settings))."
         )
-    if accelerator.device.type == "cpu":
-        _use_all_cores()
-        if accelerator.mixed_precision == "fp16":
-            warn(
-                "Accelerate ignores fp16 on a CPU. This run does compute in fp16, as a GPU would, but most CPUs "
-                "emulate it and are many times slower than with --mixed-precision no or bf16."
-            )
+    require_kernels(accelerator.device)
+    if accelerator.device.type == "cpu" and accelerator.mixed_precision == "fp16":
+        warn(
+            "Accelerate ignores fp16 on a CPU. This run does compute in fp16, as a GPU would, but most CPUs "
+            "emulate it and are many times slower than with --mixed-precision no or bf16."
+        )
+    if accelerator.device.type == "cuda" and accelerator.mixed_precision == "bf16" and best_low_precision() == "fp16":
+        warn("This card only emulates bf16, without cuDNN's fast convolutions. Pass --mixed-precision fp16.")
+    if sys.platform == "win32":
+        warn("Windows is untested, and several processes are known not to start there. Use WSL.")
+
+
+def _choose_device(processes: int) -> torch.device:
+    """The kind of device. It is the CPU in silence only where the user has asked for it, or there is nothing else."""
+    cpu = torch.device("cpu")
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return cpu
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        if (problem := why_no_gpu()) and processes > 1:
+            raise UserError(f"All {processes} processes would train on the CPU. {problem}")
+        if problem:
+            warn(f"This runs on the CPU. {problem}")
+        return cpu
+    if device.type == "mps" and processes > 1:
+        warn("Processes can't share Apple's GPU, so these run on the CPU. Launch one, with --accumulation-steps.")
+        return cpu
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cuda" and here > (cards := torch.cuda.device_count()):
+        raise UserError(
+            f"{here} processes were started on a machine where torch sees {cards} GPU(s), and each needs its own.\n"
+            f"Launch {cards} on each machine, with --num_processes. The run will be the same."
+        )
+    return device
+
+
+def _share_the_cores(is_on_cpu: bool, is_exact: bool) -> None:
+    """The launcher's one thread would leave most of the machine idle. A number that the user asked for is kept."""
+    is_ours_to_choose = launcher_chose_the_threads() and not is_exact  # the bits of a sum depend on the threads
+    set_scoring_threads(cores() if is_ours_to_choose else None)
+    if is_ours_to_choose and is_on_cpu:
+        torch.set_num_threads(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
+
+
+def _processes_started() -> int:
+    # In the shell of `srun -n 4 --pty`, the variables count tasks that run nothing of ours.
+    is_interactive = "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID", "0") == "0"
+    names = ("WORLD_SIZE", *(() if is_interactive else _TASK_COUNTS))
+    return next((int(os.environ[name]) for name in names if name in os.environ), 1)
 
 
 def _connect_again(attempt: int, backend: str) -> None:
@@ -95,19 +147,3 @@ def _unsupported(key: str) -> UserError:
         f"{_UNSUPPORTED[key]} is not supported: players take turns on whole replicas, under DDP.\n"
         "Launch with --config_file accelerate_configs/multi_gpu.yaml, and save memory with --accumulation-steps."
     )
-
-
-def _use_all_cores() -> None:
-    """`accelerate launch` gives each process one thread by default. A number that the user asked for is kept."""
-    try:
-        parent = psutil.Process(os.getppid())
-        command, environment = parent.cmdline(), parent.environ()
-    except psutil.Error:
-        return
-    is_launcher = any(re.search(r"accelerate(\S*launch)?$", part) for part in command[:3])
-    asked = "OMP_NUM_THREADS" in environment or any("num_cpu" in part.replace("-", "_") for part in command)
-    if is_launcher and not asked:
-        cores = psutil.cpu_count(logical=False) or 1
-        if hasattr(os, "sched_getaffinity"):
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from gan_common.messages import is_speaker, progress_bar, say, warn
+from gan_common.messages import progress_bar, say, warn
 
 _SECONDS_BETWEEN_LINES = 10
 WORRYING_DATA_WAIT = 0.2
@@ -19,9 +19,7 @@ _STEPS_TO_JUDGE_DATA_WAIT = 50
 class Progress:
     def __init__(self, steps_done: int, steps: int, batch_size: int, device: torch.device) -> None:
         self._first, self._steps, self._batch_size, self._device = steps_done + 1, steps, batch_size, device
-        self._bar = progress_bar(
-            initial=steps_done, total=steps, unit="step", smoothing=0.02, disable=None if is_speaker() else True
-        )
+        self._bar = progress_bar(initial=steps_done, total=steps, unit="step", smoothing=0.02)
         self._started = self._last_line = time.perf_counter()
         self._aside_seconds = self._data_seconds = 0.0
         self._done = steps_done

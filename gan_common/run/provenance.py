@@ -8,8 +8,28 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from gan_common.notebook import is_in_a_cell
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_PACKAGES = ("gan-common", "torch", "torchvision", "accelerate", "datasets", "torch-fidelity", "wandb", "numpy")
+_PACKAGES: tuple[str, ...] = (
+    "gan-common",
+    "torch",
+    "torchvision",
+    "accelerate",
+    "datasets",
+    "huggingface-hub",
+    "torch-fidelity",
+)
+_PACKAGES += ("wandb", "numpy", "pillow")
+
+
+def running_script(settings: object) -> Path:
+    """A notebook runs the script that it imported its settings from, or else is the script, and has no file."""
+    if not is_in_a_cell():
+        return Path(sys.argv[0]).absolute()
+    module = sys.modules.get(type(settings).__module__)
+    file = getattr(module, "__file__", None) if hasattr(module, "main") else None
+    return Path(file or "notebook").absolute()
 
 
 def code_files(script: Path) -> dict[Path, bytes]:

@@ -33,12 +33,16 @@ class Recipe:
             [f"{flag(name)} was {before[name]} and is {now}" for name, now in compared.items() if before[name] != now],
         )
 
-    def hash(self, script: str, horizon: int, facts: Facts, sources: Collection[str]) -> str:
-        """The same for runs that make the same updates: on any layout, wherever the data is, extended or not."""
+    def hashes(self, script: str, horizon: int, facts: Facts, sources: Collection[str]) -> dict[str, str]:
+        """The recipe's is the same for runs that make the same updates: on any layout, wherever the data is, extended
+        or not. The experiment's is the same for all its seeds too."""
         unused = {name for name, default in self._before_they_were_added.items() if self.values[name] == default}
         left_out = self._data_settings(sources) | self._fixed_locations | unused
         settings = {name: value for name, value in self.values.items() if name not in left_out} | {"steps": horizon}
-        return digest(script, settings, facts)[:12]
+        return {
+            "recipe_hash": digest(script, settings, facts)[:12],
+            "experiment_hash": digest(script, settings | {"seed": None}, facts)[:12],
+        }
 
     def public(self, sources: Collection[str]) -> dict[str, Any]:
         """Without the paths of the user's machine. Local data is left out, and any other path is cut to its name."""

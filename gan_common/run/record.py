@@ -1,7 +1,6 @@
 """What the main process keeps of a run, in its folder and in W&B, from the first launch to the last."""
 
 import shlex
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,11 +11,13 @@ from typing import Any
 from accelerate import Accelerator
 from PIL import Image
 
-from gan_common.messages import UserError, say, warn
-from gan_common.run.provenance import code_files, git_commit, versions
+from gan_common.messages import UserError, fail_open_runs, open_runs, say, warn
+from gan_common.notebook import InlinePictures, if_this_cell_fails
+from gan_common.run.naming import run_name
+from gan_common.run.provenance import code_files, git_commit, running_script, versions
 from gan_common.run.recipe import Facts, Recipe, require_same_facts
 from gan_common.run.tracked import Tracked
-from gan_common.run.wandb_log import WandbLog
+from gan_common.run.wandb_log import Outcome, WandbLog
 from gan_common.settings.fields import RunSettings
 from gan_common.storage.checkpoints import load_newest_checkpoint, save_checkpoint
 from gan_common.storage.export import export_description
@@ -39,6 +40,7 @@ class Record:
     """Nothing is written before `begin`, so a mistake found by then leaves no trace."""
 
     def __init__(self, settings: RunSettings, accelerator: Accelerator) -> None:
+        fail_open_runs()  # an earlier run of this process, whose exception was caught
         self.folder = RunFolder(Path(settings.output_dir or "runs").expanduser())
         self.wandb = WandbLog(settings, accelerator)
         self.config: dict[str, Any] = {}
@@ -46,7 +48,8 @@ class Record:
         self._settings = settings
         self._accelerator = accelerator
         self._recipe = Recipe(settings)
-        self._script = Path(sys.argv[0]).absolute()
+        self._script = running_script(settings)
+        self._inline = InlinePictures()
         self._clock_zero = 0.0
 
     def earlier_facts(self) -> Facts:
@@ -77,10 +80,11 @@ class Record:
         if start.was_finished:
             return start, state
         script, kept = self._script.stem, earlier if start.steps_done else {}
+        hashes = self._recipe.hashes(script, start.horizon, facts, tracked.sources)
         self.config = {
             "format_version": FORMAT_VERSION,
             "script": script,
-            "recipe_hash": kept.get("recipe_hash") or self._recipe.hash(script, start.horizon, facts, tracked.sources),
+            **{name: kept.get(name, value) for name, value in hashes.items()},
             "recipe": self._recipe.values,
             "options": {**self._recipe.options, "mixed_precision": self._accelerator.mixed_precision},
             "layout": {
@@ -99,9 +103,7 @@ class Record:
         self.folder.begin(self.config, start.steps_done)
         self.folder.keep_code(code_files(self._script), start.steps_done)
         say(f"Run folder: {self.folder.path}")
-        self.wandb.start(self.folder, self.config)
-        for row in self.folder.history(start.steps_done) if self.wandb.is_on else ():
-            self.wandb.log(row)  # each launch is a W&B run of its own, with the whole history
+        self.wandb.start(self.folder, self.config, run_name(self._settings, self.config, layout), start.steps_done)
         self._clock_zero = time.perf_counter() - self.folder.metrics.last_row().get("perf/elapsed_s", 0)
         return start, state
 
@@ -113,8 +115,10 @@ class Record:
 
     def write(self, step: int, row: dict[str, Any], *, to_wandb: bool = True) -> None:
         numbers = {key: value for key, value in row.items() if not isinstance(value, Image.Image)}
-        for key in row.keys() - numbers.keys():
+        for key in (key for key in row if key not in numbers):
             self.folder.save_picture(key, row[key], step)
+            if to_wandb:  # and so only once
+                self._inline.show(key, row[key])
         axes = {
             "step": step,
             "images_seen": step * self._settings.batch_size,
@@ -129,14 +133,22 @@ class Record:
         self.folder.note_evaluations_due(step, evaluations_due)
         save_checkpoint(self.folder.checkpoints, step, state, self.config["recipe_hash"])
 
-    def stop(self, step: int) -> None:
+    def stop(self, step: int, *, has_failed: bool = False) -> None:
         if self._settings.checkpoint_every:
             where = shlex.quote(str(self.folder.path))
             say(f"Stopped and saved after step {step}. To continue, run the same command with --output-dir {where}")
         else:
             say(f"Stopped after step {step}. Nothing was saved, because --checkpoint-every is 0.")
-        self.wandb.finish({})
+        self.close("failed" if has_failed else "preempted")
+
+    def close(self, outcome: Outcome) -> None:
+        if self._fail in open_runs:
+            open_runs.remove(self._fail)
+        self.wandb.finish(outcome)
         self.folder.release()
+
+    def _fail(self) -> None:
+        self.close("failed")
 
     def _find_start(self, earlier: dict[str, Any]) -> tuple[Start, State]:
         steps, folder = self._settings.steps, self.folder
@@ -191,3 +203,5 @@ class Record:
         if not self._settings.output_dir:
             self.folder = RunFolder.make_new(self._script.stem)
         self.folder.claim()
+        open_runs.append(self._fail)
+        if_this_cell_fails(fail_open_runs)

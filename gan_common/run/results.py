@@ -33,6 +33,8 @@ class Results:
     def add_score(self, step: int, score: Score, network: nn.Module | None) -> None:
         """config.json says which keys are scores, and which weights each was last taken of."""
         entry: dict[str, Any] = {"better": score.better}
+        if network is not None:
+            entry["keeps_best"] = True
         if network is not None and math.isfinite(score.value):
             entry |= {"latest": score.as_json(), "latest_weights": _weights_digest(network)}
             self._keep_if_best(step, score, network)
@@ -62,14 +64,14 @@ class Results:
                 lines += [f"    {score['about']}"] if score["about"] else []
             elif key in final:
                 lines.append(f"  {key}: {score_text(final[key])}")
-        record.wandb.finish(summary, folder.export)
+        record.wandb.add_results(summary, folder.export)
+        record.close("finished")
         places = [("last model", folder.export), *(("also", each) for each in folder.named_exports())]
         places += [("best model", each) for each in folder.best_exports()]
         places += [("pictures", folder.samples)] if any(folder.samples.glob("*.png")) else []
         lines += [f"  {name + ':':<12}{place}" for name, place in [*places, ("metrics", folder.metrics.path)]]
         lines += [f"  {'W&B:':<12}{record.wandb.whereabouts}"] if record.wandb.whereabouts else []
         say("\n".join(lines))
-        folder.release()
 
     def _keep_if_best(self, step: int, score: Score, network: nn.Module) -> None:
         """The export itself remembers the best score, so the two can't disagree after a kill."""

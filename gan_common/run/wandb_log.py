@@ -1,20 +1,23 @@
 """W&B through Accelerate's tracker. It never prompts, and no failure of it ends training."""
 
+import inspect
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from accelerate import Accelerator
 from PIL import Image
 
 from gan_common.messages import first_line, say, warn
+from gan_common.run.wandb_trail import WandbTrail
 from gan_common.settings.fields import WandbSettings
 from gan_common.storage.folder import RunFolder
+
+Outcome = Literal["finished", "failed", "preempted"]
 
 _PROJECT = "gan-common"
 _SECONDS_TO_CONNECT = 30
@@ -28,35 +31,52 @@ class WandbLog:
         self._recipe_name = ""
         self._accelerator = accelerator
         self._run: Any = None
+        self._trail = WandbTrail(Path())
+        self._last_step = -1
+        self._steps_it_has = range(0)  # from a launch that was killed after its checkpoint. They are now done again
         self.whereabouts: str | None = None
 
-    @property
-    def is_on(self) -> bool:
-        return self._run is not None
-
-    def start(self, folder: RunFolder, config: dict[str, Any]) -> None:
-        mode: str = self._settings.wandb
-        if mode == "auto":
-            mode = {"dryrun": "offline"}.get(chosen := os.environ.get("WANDB_MODE") or mode, chosen)
+    def start(self, folder: RunFolder, config: dict[str, Any], name: str, steps_done: int) -> None:
+        """A run that continues adds to the W&B run that it had, beginning with any rows that this lacks."""
+        mode = chosen_mode(self._settings.wandb)
         if mode == "disabled":
             return
         with self._forgiving():
-            if mode != "offline" and _is_logged_in():
-                try:
-                    self.whereabouts = self._open("online", folder, config).url
-                except Exception as error:
-                    warn(f"W&B can't go online, so it logs offline: {first_line(error)}")
-            elif mode == "online":
-                warn("You are not logged in to W&B, so it logs offline. Run `wandb login` first next time.")
-            if self._run is None:
-                where = shlex.quote(os.path.relpath(Path(self._open("offline", folder, config).dir).parent))
-                self.whereabouts = f"offline; upload with: wandb sync {where}"
+            asked, self._trail = self._settings, WandbTrail(folder.path)
+            project = asked.wandb_project or os.environ.get("WANDB_PROJECT") or _PROJECT
+            destination = f"{asked.wandb_entity or os.environ.get('WANDB_ENTITY', '')}/{project}"
+            if steps_done:
+                self._trail.pick_up(destination)
+            script = re.sub(r"[^\w.-]", "-", config["script"][:80], flags=re.A)
+            self._recipe_name = f"{script}-{config['recipe_hash']}"
+            options = {
+                "dir": str(folder.path.resolve()),  # W&B's service may have another working directory, as in a sweep
+                "config": config,
+                "id": os.environ.get("WANDB_RUN_ID") or self._trail.id,
+                "resume": "allow" if steps_done else None,
+                "entity": asked.wandb_entity,
+                "name": asked.wandb_name or os.environ.get("WANDB_NAME") or name,
+                "group": asked.wandb_group
+                or os.environ.get("WANDB_RUN_GROUP")
+                or f"{script}-{config['experiment_hash']}",
+                "tags": asked.wandb_tags or None,
+            }
+            self._connect(mode, project, options)
+            self._trail.begin(self._run, destination)
+            self.whereabouts = (
+                f"offline; upload with: {self._trail.sync_command()}" if self._run.offline else self._run.url
+            )
             say(f"W&B: {self.whereabouts}")
             if folder.code.exists():
                 self._run.log_code(str(folder.code.resolve()), f"code-{self._recipe_name}")
+            self._last_step = had = self._trail.last_step
+            self._steps_it_has = range(steps_done + 1, had + 1)
+            for row in folder.history(steps_done):
+                if row["step"] > had:
+                    self.log(row)
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._run is not None:
+        if self._run is not None and row["step"] not in self._steps_it_has:
             with self._forgiving():
                 import wandb
 
@@ -65,45 +85,52 @@ class WandbLog:
                     for key, each in row.items()
                     if isinstance(each, Image.Image | Path)
                 }
-                # No `step=`: charts use the row's own step, and W&B would drop a row whose step goes back.
-                self._accelerator.log(row | pictures)
+                # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.
+                step = max(row["step"], self._run.step)
+                self._accelerator.log(row | pictures, step, log_kwargs={"wandb": {"commit": True}})
+                self._last_step = max(self._last_step, row["step"])
 
     def update_config(self, config: dict[str, Any]) -> None:
         if self._run is not None:
             with self._forgiving():
                 self._run.config.update(config, allow_val_change=True)
 
-    def finish(self, summary: dict[str, Any], export: Path | None = None) -> None:
+    def add_results(self, summary: dict[str, Any], export: Path) -> None:
         if self._run is not None:
             with self._forgiving():
                 self._run.summary.update(summary)
-                if export and self._settings.wandb_artifact:
+                if self._settings.wandb_artifact:
                     self._run.log_artifact(str(export.resolve()), self._recipe_name, "model")
-                self._run.finish()
+
+    def finish(self, outcome: Outcome) -> None:
+        if self._run is not None:
+            with self._forgiving():
+                if outcome == "preempted":  # a sweep then queues the run again
+                    self._run.mark_preempting()
+                self._run.finish(exit_code=0 if outcome == "finished" else 1)
+                self._trail.close(self._run, self._last_step)
             self._run = None
             self._accelerator.trackers.clear()
 
-    def _open(self, mode: str, folder: RunFolder, config: dict[str, Any]) -> Any:
+    def _connect(self, mode: str, project: str, options: dict[str, Any]) -> None:
+        if mode != "offline" and is_logged_in():
+            try:
+                self._open("online", project, options)
+                return
+            except Exception as error:
+                warn(f"W&B can't go online, so it logs offline: {first_line(error)}")
+        elif mode == "online":
+            warn("You are not logged in to W&B, so it logs offline. Run `wandb login` first next time.")
+        self._open("offline", project, options)
+
+    def _open(self, mode: str, project: str, options: dict[str, Any]) -> None:
         import wandb
 
         self._accelerator.trackers.clear()
-        asked, path = self._settings, folder.path.resolve()
-        self._recipe_name = re.sub(r"[^\w.-]", "-", f"{config['script'][:80]}-{config['recipe_hash']}", flags=re.A)
-        options = {
-            "mode": mode,
-            "dir": str(path),  # W&B's service may have another working directory, as under a sweep agent
-            "settings": wandb.Settings(silent=True, console="off", init_timeout=_SECONDS_TO_CONNECT),
-            "config": config,
-            "entity": asked.wandb_entity,
-            "name": asked.wandb_name or os.environ.get("WANDB_NAME") or path.name,
-            "group": asked.wandb_group or os.environ.get("WANDB_RUN_GROUP") or self._recipe_name,
-            "tags": asked.wandb_tags or None,
-        }
-        project = asked.wandb_project or os.environ.get("WANDB_PROJECT") or _PROJECT
-        self._accelerator.init_trackers(project, init_kwargs={"wandb": options})
+        settings = wandb.Settings(silent=True, console="off", init_timeout=_SECONDS_TO_CONNECT)
+        self._accelerator.init_trackers(project, init_kwargs={"wandb": options | {"mode": mode, "settings": settings}})
         self._run = self._accelerator.get_tracker("wandb", unwrap=True)
         self._run.define_metric("*", step_metric="step")
-        return self._run
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
@@ -117,10 +144,19 @@ class WandbLog:
                 sys.modules["wandb"].teardown(exit_code=1)
 
 
-def _is_logged_in() -> bool:
+def chosen_mode(asked: str) -> str:
+    """What --wandb comes to, given WANDB_MODE."""
+    mode = os.environ.get("WANDB_MODE") or asked if asked == "auto" else asked
+    return "offline" if mode == "dryrun" else mode
+
+
+def is_logged_in() -> bool:
+    """It never prompts, and asks no server."""
     import wandb
 
     try:
-        return bool(wandb.login(prompt=False, verify=False))
+        if "prompt" in inspect.signature(wandb.login).parameters:
+            return bool(wandb.login(prompt=False, verify=False))
+        return bool(vars(wandb)["api"].api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))  # before W&B 0.30
     except wandb.Error:
         return False

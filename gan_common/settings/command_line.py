@@ -2,37 +2,43 @@
 
 import io
 import json
-import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
-from dataclasses import MISSING, field, fields, make_dataclass
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from gan_common.files import read_json_object
-from gan_common.limits import Limits
 from gan_common.messages import UserError, say, set_elsewhere, warn
+from gan_common.notebook import is_in_a_cell
 from gan_common.settings.fields import RunSettings, flag
 from gan_common.settings.help import help_text
+from gan_common.settings.validation import check_values
 from gan_common.storage.folder import read_config
 
 Settings = TypeVar("Settings", bound=RunSettings)
 
+_PRESET = "parsed with preset"  # beside the fields, under a name that none of them can have
+
 
 def parse_settings(
-    schema: type[Settings], presets: Mapping[str, Mapping[str, Any]] | None = None, args: Sequence[str] | None = None
+    schema: type[Settings],
+    presets: Mapping[str, Mapping[str, Any]] | None = None,
+    args: Sequence[str] | None = None,
+    **values: Any,
 ) -> Settings:
     """Read the command line into settings. Later wins: the defaults, then `--preset`, then `--config`, then flags.
 
     Args:
         schema: A dataclass that extends `RunSettings`. Each field is a flag, and its docstring is the flag's help.
         presets: Named sets of changes to the defaults, which `--preset` chooses from.
-        args: The flags to read. By default, `sys.argv`.
+        args: The flags to read. By default `sys.argv`, or none in a notebook's cell.
+        values: More flags, as keywords: `preset="cifar10", steps=200`. They win over `args`.
     """
     presets, kinds = presets or {}, get_type_hints(schema)
-    arguments = sys.argv[1:] if args is None else args
+    arguments = args if args is not None else [] if is_in_a_cell() else sys.argv[1:]
     starting_points = {
         "preset": f"Start from a named recipe: {', '.join(presets) or 'there are none'}.",
         "config": 'Start from the settings in a run\'s config.json, or in a JSON file such as {"steps": 8}.',
@@ -57,6 +63,7 @@ def parse_settings(
             raise UserError(origin + _without_frame(complaint.getvalue())) from None
 
     given = [part for argument in arguments for part in _as_typed(argument, kinds)]
+    given += [part for name, value in values.items() for part in _as_flags(name, value)]
     parsed = parse(given)
     set_elsewhere.clear()
     if parsed.preset is not None or parsed.config is not None:
@@ -69,8 +76,15 @@ def parse_settings(
         parsed = parse(written + given, f"The settings of {parsed.config or parsed.preset} don't fit this script.\n")
         _note_origins(origins, parsed, schema, given)
     settings = schema(**{each.name: getattr(parsed, each.name) for each in fields(schema)})
-    _check_limits(settings)
+    check_values(settings)
+    if parsed.preset is not None:
+        vars(settings)[_PRESET] = parsed.preset, presets[parsed.preset]
     return settings
+
+
+def preset_of(settings: RunSettings) -> tuple[str, Mapping[str, Any]]:
+    """The name and the values of the preset that the settings started from, if they did."""
+    return vars(settings).get(_PRESET, ("", {}))
 
 
 def _saved_settings(path: str) -> dict[str, Any]:
@@ -124,21 +138,3 @@ def _is_sequence(kind: Any) -> bool:
 def _without_frame(complaint: str) -> str:
     lines = (line.strip("╭╮╰╯│─ ") for line in re.sub(r"\x1b\[[\d;]*m", "", complaint).splitlines())
     return "\n".join(filter(None, lines))
-
-
-def _check_limits(settings: RunSettings) -> None:
-    kinds = get_type_hints(type(settings), include_extras=True)
-    for setting in fields(settings):
-        defaults = _numbers(setting.default if setting.default_factory is MISSING else setting.default_factory())
-        limits = _limits_in(kinds[setting.name]) or Limits(-math.inf if any(each < 0 for each in defaults) else 0)
-        for number in _numbers(getattr(settings, setting.name)):
-            if not (limits.low <= number <= limits.high and (math.isfinite(number) or number in defaults)):
-                raise UserError(f"{flag(setting.name)} can't be {number}. Give {limits}.")
-
-
-def _numbers(value: Any) -> list[float]:
-    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, int | float)]
-
-
-def _limits_in(kind: Any) -> Limits | None:
-    return kind if isinstance(kind, Limits) else next(filter(None, map(_limits_in, get_args(kind))), None)

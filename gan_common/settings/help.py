@@ -28,7 +28,7 @@ def help_text(schema: type, leading: dict[str, str]) -> str:
             if kinds[name] is bool:
                 group.add_argument(flag(name), flag(f"no_{name}"), action="store_true", help=help)
             else:
-                group.add_argument(flag(name), metavar=_placeholder(kinds[name]), help=help)
+                group.add_argument(flag(name), metavar=placeholder(kinds[name]), help=help)
     return parser.format_help()
 
 
@@ -56,12 +56,14 @@ def _default(value: Any) -> str:
     return f"(default: {' '.join(map(str, value)) if isinstance(value, tuple) else value})"
 
 
-def _placeholder(kind: Any) -> str:
+def placeholder(kind: Any, *, spelt_out: bool = False) -> str:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Literal:
         return "{" + ",".join(map(str, parts)) + "}"
+    inner = ["..." if part is ... else placeholder(part, spelt_out=spelt_out) for part in parts if part is not NoneType]
     if origin in (Union, UnionType):
-        return "|".join(_placeholder(part) for part in parts if part is not NoneType)
+        return "|".join(inner)
     if origin in (tuple, list):
-        return " ".join("..." if part is ... else _placeholder(part) for part in parts) + " ..." * (origin is list)
-    return {int: "N", float: "X"}.get(kind, "TEXT")
+        inner += ["..."] * (origin is list)
+        return f"({', '.join(inner)})" if spelt_out else " ".join(inner)
+    return getattr(kind, "__name__", str(kind)) if spelt_out else {int: "N", float: "X"}.get(kind, "TEXT")

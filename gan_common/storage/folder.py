@@ -102,6 +102,11 @@ class RunFolder:
         scores = {each: (export_description(each) or {}).get("score") for each in folders}
         return sorted(each for each, score in scores.items() if score and each.name in _best_names(score["key"]))
 
+    def kept_scores(self) -> set[str]:
+        """The keys of the scores by which the run has chosen a model to keep. A copy of a run may lack its exports."""
+        declared = {key for key, each in (self.config() or {}).get("scores", {}).items() if each.get("keeps_best")}
+        return declared | {(export_description(each) or {})["score"]["key"] for each in self.best_exports()}
+
     def best_export_for(self, key: str) -> Path:
         """The first score to ask gets export/best, and each later one a folder with its name."""
         for folder in (self.export / name for name in _best_names(key)):

@@ -7,18 +7,19 @@ from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from accelerate.state import PartialState, is_initialized
 
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation import EvalSettings, check_scoring
 from gan_common.evaluation.extractors import extractor_name, load_extractor
 from gan_common.evaluation.features import Images
-from gan_common.evaluation.items import Sharing, fixed_subset, shared_rows
+from gan_common.evaluation.fetching import fetch_extractor
+from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
 from gan_common.evaluation.pictures import nearest_grid
 from gan_common.files import encoded, new_folder, write_atomically, write_json, writing
-from gan_common.messages import UserError, progress_bar, say, warn
-from gan_common.processes import on_main, wait_patiently
+from gan_common.messages import UserError, say, warn
+from gan_common.processes import on_main
 from gan_common.run import RunSettings, accelerator_options
 from gan_common.run.launch import check_launch
 from gan_common.trained.subjects import Subject, SubjectSettings, generator_subject, images_subject
@@ -52,8 +53,11 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
         subject: A run folder, an export, a model's id on the Hub, or any source of images.
         settings: What to score against, and how.
     """
-    accelerator = Accelerator(**accelerator_options(RunSettings(mixed_precision="no")))
-    check_launch(accelerator)
+    if is_initialized():  # by training in this process, whose precision must stay. Scores take none from it
+        accelerator = Accelerator(cpu=PartialState().device.type == "cpu")
+    else:
+        accelerator = Accelerator(**accelerator_options(RunSettings(mixed_precision="no")))
+        check_launch(accelerator)
     device, folder = accelerator.device, settings.output_dir and settings.output_dir.expanduser()
     scored = (generator_subject if _is_model(subject) else images_subject)(subject, settings, device)
     real_count = settings.eval_real_samples
@@ -63,25 +67,20 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     _judge_counts(scored, len(real_rows))
     check_scoring(EvalSettings(fid_features=settings.fid_features), scored.count)
     name = extractor_name(settings.fid_features, settings.inception_weights, scored.earlier.get("extractor"), device)
-    extractor = load_extractor(name, settings.inception_weights or scored.earlier.get("file"), device)
+    file = settings.inception_weights or scored.earlier.get("file")
+    may_fall_back = settings.fid_features == "auto" and not file and "extractor" not in scored.earlier
+    extractor = fetch_extractor(lambda name: load_extractor(name, file, device), name, may_fall_back=may_fall_back)
+    name = extractor.name
     if scored.earlier.get("extractor") == name and scored.earlier["extractor_weights"] != extractor.weights:
         warn("Training scored with other weights in the extractor, so the score will differ from the logged one.")
     if name != "inception":
         warn("ResNet-18's scores are cheap stand-ins, and compare with no paper's. Use --fid-features inception.")
-    wait_patiently()
     on_main(lambda: _require_free(folder, scored))
 
     sharing = Sharing(accelerator, scored.most_rows)
     say(f"Scoring {scored.count:,} images against {len(real_rows):,} real ones, with {name}.")
     real = Images(scored.real, real_rows, None, device).features(sharing, extractor)
-    with progress_bar(total=scored.count, leave=False, disable=None if accelerator.is_main_process else True) as bar:
-
-        def extract(chunk: Any) -> Tensor:
-            features = scored.images.extract(extractor, chunk)
-            bar.update(min(len(features) * accelerator.num_processes, scored.count - bar.n))
-            return features
-
-        generated = shared_rows(sharing, scored.images.chunks, extract)
+    generated = scored.images.features(sharing, extractor)
     is_main = accelerator.is_main_process
     accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
     if not is_main:
@@ -95,7 +94,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
         **extractor.protocol(scored.count, len(real_rows)),
         "torch_fidelity": metadata.version("torch-fidelity"),
     }
-    result = {"format_version": _FORMAT_VERSION, **all_scores(generated, real, extractor), "protocol": protocol}
+    result = {"format_version": _FORMAT_VERSION, **all_scores(generated, real, extractor, device), "protocol": protocol}
     folder = folder or new_folder(Path("evaluations"), "scores")
     write_json(folder / "scores.json", result)
     samples = scored.images.first_pixels(are_generated=True, most_rows=scored.most_rows)[:_NEAREST_ROWS]

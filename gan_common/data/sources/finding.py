@@ -11,13 +11,14 @@ from gan_common.data.sources.arrays import ARRAY_SUFFIXES, list_arrays
 from gan_common.data.sources.bundled import SAMPLES
 from gan_common.data.sources.downloads import find_downloads, is_idx_images, list_download
 from gan_common.data.sources.folders import list_tree
+from gan_common.data.sources.hub import why_not_loaded
 from gan_common.data.sources.image_files import is_image_name, open_image
 from gan_common.data.sources.image_lists import image_list_source
 from gan_common.data.sources.listing import NO_LABEL_FILE, Item, Listing, Selection, Source, natural_key
 from gan_common.data.sources.repositories import LoadError, hub_source, list_local_repository, list_saved
 from gan_common.data.sources.text_tables import LIST_SUFFIXES, TABLE_SUFFIXES
 from gan_common.data.sources.trees import Tree, folder_tree, stamp
-from gan_common.messages import UserError, first_line, some_of
+from gan_common.messages import UserError, some_of
 
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _KINDS = (
@@ -69,8 +70,7 @@ def _find(name: str, selection: Selection) -> Source:
     try:
         return hub_source(name, selection)
     except LoadError as error:
-        reason = first_line(error.__cause__ or error)
-        raise UserError(f"{problem}\nIf you meant a Hub dataset, check its id and `hf auth login`: {reason}") from error
+        raise UserError(why_not_loaded(name, error.__cause__ or error, problem)) from error
 
 
 def _list_file(path: Path, selection: Selection) -> Listing:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gan_common.data.sources.hub import load_from_hub
 from gan_common.data.sources.listing import Listing, Selection, Source
 from gan_common.data.sources.splits import choose_split
 from gan_common.data.sources.trees import Tree, stamp
@@ -21,9 +22,10 @@ class LoadError(UserError):
 
 
 def hub_source(name: str, selection: Selection) -> Source:
-    dataset, notes = _open_repository(name, selection, name, None)
+    notes: list[str] = []
+    dataset, more_notes = _one_split(name, partial(load_from_hub, name, selection, notes), selection)
     identity = {file["filename"]: stamp(Path(file["filename"])) for file in dataset.cache_files}
-    return Source(identity, partial(_list_dataset, Path(), selection, dataset, notes))
+    return Source(identity, partial(_list_dataset, Path(), selection, dataset, notes + more_notes))
 
 
 def list_saved(path: Path, selection: Selection) -> Listing:
@@ -34,14 +36,22 @@ def list_saved(path: Path, selection: Selection) -> Listing:
 
 def list_local_repository(path: Path, tree: Tree, selection: Selection) -> Listing:
     """`datasets` reads a path as a glob and caches by modification time, so it gets links in a scratch folder."""
+    from datasets import load_dataset
+
     scratch = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
     weakref.finalize(tree, shutil.rmtree, scratch, ignore_errors=True)
     for name in tree.stamps:
         link = scratch / "dataset" / name
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(path.absolute() / name)
-    dataset, notes = _open_repository(str(path), selection, str(scratch / "dataset"), str(scratch / "cache"))
-    return _list_dataset(path, selection, dataset, notes)
+        try:
+            link.symlink_to(path.absolute() / name)
+        except OSError as error:
+            raise UserError(
+                f"Can't make links to {path} in {scratch.parent}: {error.strerror}.\n"
+                "Set GAN_COMMON_CACHE to a disk that has symbolic links. On Windows, use WSL."
+            ) from error
+    load = partial(load_dataset, str(scratch / "dataset"), selection.config, cache_dir=str(scratch / "cache"))
+    return _list_dataset(path, selection, *_one_split(str(path), load, selection))
 
 
 def _list_dataset(folder: Path, selection: Selection, dataset: Any, notes: list[str]) -> Listing:
@@ -50,15 +60,11 @@ def _list_dataset(folder: Path, selection: Selection, dataset: Any, notes: list[
     return list_table(dataset_table(dataset, folder), selection, notes)
 
 
-def _open_repository(name: str, selection: Selection, place: str, cache: str | None) -> tuple[Any, list[str]]:
-    from datasets import load_dataset
-
-    return _one_split(name, partial(load_dataset, place, selection.config, cache_dir=cache), selection)
-
-
 def _one_split(name: str, load: Callable[[], Any], selection: Selection) -> tuple[Any, list[str]]:
     try:
         loaded = load()
+    except UserError:
+        raise
     except Exception as error:  # `datasets` and the Hub's client raise many kinds
         if re.match("BuilderConfig|Config name is missing", str(error)):
             reason = " ".join(str(error).split("Example of usage")[0].split())

@@ -1,0 +1,137 @@
+"""The machine: which device torch can use and why not another, which precision suits it, and its cores."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import psutil
+import torch
+
+from gan_common.messages import UserError, first_line, warn
+
+_BUILDS = "https://pytorch.org/get-started/locally"
+_OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
+_SECONDS_FOR_NVIDIA_SMI = 20
+
+_scoring_threads: int | None = None
+
+
+def default_device() -> torch.device:
+    """The accelerator if there is one, or else the CPU. It says why if the machine has a GPU that torch can't use."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        if problem := why_no_gpu():
+            warn(f"This runs on the CPU. {problem}", once=True)
+        return torch.device("cpu")
+    require_kernels(device)
+    return device
+
+
+def nvidia_gpus() -> tuple[list[str], str]:
+    """What the driver says, whatever torch makes of it: a name for each card, and its own version or its complaint."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_FOR_NVIDIA_SMI)
+    except (OSError, subprocess.TimeoutExpired):
+        return [], ""
+    cards = [line.rsplit(", ", 1) for line in answer.stdout.splitlines() if ", " in line]
+    if answer.returncode or not cards:
+        return [], " ".join((answer.stdout + answer.stderr).split())
+    return [name for name, _ in cards], cards[0][1]
+
+
+def why_no_gpu() -> str | None:
+    """For when torch finds no accelerator. None if there is none to find, or if the user has hidden it."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.partition(",")[0].strip() in ("", "-1", "NoDevFiles"):  # the last is SLURM's
+        return None
+    cards, driver = nvidia_gpus()
+    if not cards:
+        is_broken = "NVML" in driver  # and not merely absent, as on a cluster's login node
+        return f"NVIDIA's driver does not work: {driver}\nRestart the machine or container." if is_broken else None
+    build = torch.version.cuda
+    if build is None:
+        cause = f"torch {torch.__version__} was built without CUDA.\nInstall a CUDA build from {_BUILDS}."
+    elif int(driver.partition(".")[0]) < (needed := _OLDEST_DRIVERS.get(build.partition(".")[0], 0)):
+        cause = (
+            f"torch {torch.__version__} was built for CUDA {build}, which needs driver {needed} or newer, and this is "
+            f"{driver}.\nUpdate the driver, or install torch and torchvision for an older CUDA from {_BUILDS}."
+        )
+    else:
+        check = "`nvidia-smi`" if visible is None else f"CUDA_VISIBLE_DEVICES={visible} against `nvidia-smi`"
+        cause = f"{_cudas_complaint()}\nCheck {check}, and that a container was started with --gpus."
+    return f'torch can\'t use the {cards[0]}: {cause} To choose the CPU, set CUDA_VISIBLE_DEVICES="".'
+
+
+def _cudas_complaint() -> str:
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return first_line(error)
+    return "it finds no device."
+
+
+def require_kernels(device: torch.device) -> None:
+    """torch lists a card that its build has no code for, and fails only in the first computation."""
+    if device.type != "cuda":
+        return
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, which is "
+            f"sm_{major}{minor}. It was built for {', '.join(torch.cuda.get_arch_list())}.\n"
+            f"Install torch and torchvision for another CUDA from {_BUILDS}: 12.6 has a V100's and a P100's kernels."
+        ) from error
+
+
+def best_low_precision() -> Literal["bf16", "fp16"]:
+    """fp16 on a card that only emulates bf16, such as a T4 or a V100."""
+    is_emulated = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return "fp16" if is_emulated else "bf16"
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Recent cards round the factors of a float32 product to 10 bits, which would make a score depend on the card."""
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+
+
+def cores() -> int:
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+
+
+def set_scoring_threads(count: int | None) -> None:
+    """None leaves them as they are."""
+    global _scoring_threads
+    _scoring_threads = count
+
+
+@contextmanager
+def scoring_threads() -> Iterator[None]:
+    """For the linear algebra that the main process does while the others wait. Much of it is NumPy's."""
+    if _scoring_threads is None:
+        yield
+        return
+    from threadpoolctl import threadpool_limits
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(_scoring_threads)
+    try:
+        with threadpool_limits(_scoring_threads, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,123 @@
+"""One W&B run for each run folder: its name, its group, its rows over several launches, and how it ended."""
+
+import re
+import shlex
+import shutil
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import wandb
+from PIL import Image
+
+import train_dcgan
+from gan_common import UserError, plain_errors
+from gan_common.run import parse_settings
+from gan_common.run.naming import run_name
+from gan_common.settings.fields import split_settings
+from gan_common.training.layout import Layout
+from support import BIN, QUIET, TINY, complete, config, reset_accelerate, train
+from toy import toy
+from wandb_stand_in import history, records, wandb_runs, wandb_server
+
+
+@pytest.fixture
+def server(monkeypatch):
+    wandb.teardown()  # W&B reads its variables once
+    with wandb_server() as (variables, runs):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield runs
+        wandb.teardown()
+
+
+def launch_toy(mode, ends=None, at=None, **settings):
+    """A launch of a run of 9 steps that saves every third, and logs a picture in each."""
+    reset_accelerate()
+    with suppress(SystemExit), plain_errors():
+        t = toy(**{"steps": 9, "wandb": mode, "log_every": 1, "checkpoint_every": 3} | settings)
+        for batch in t.batches():
+            for player in (t.D, t.G):
+                t.play(player, batch, lambda micro: t.D(t.G(micro.z)).mean())
+            t.run.log({"samples/dot": Image.new("L", (1, 1), t.run.step_number)})
+            if (ends, at) == ("failing", t.run.step_number):
+                raise UserError("Something is wrong.")
+            if (ends, at) == ("stopping", t.run.step_number):
+                signal.raise_signal(signal.SIGTERM)
+        t.run.finish(t.G)
+
+
+def assert_has_each_step_once(runs):
+    (run,) = runs.values()
+    assert [(row["_step"], row["step"]) for row in run.rows] == [(step, step) for step in range(1, 10)]
+    assert run.lines_sent == 9 and all("train/g_loss" in row and "samples/dot" in row for row in run.rows)
+    return run
+
+
+def sync_as_told(said):
+    complete([BIN / "wandb", *shlex.split(re.findall("upload with: wandb (.*)", said)[-1])])
+
+
+def test_online_a_continued_run_is_one_run_and_shows_how_each_launch_ended(server):
+    launch_toy("online", "stopping", at=2)
+    launch_toy("online", "failing", at=6)  # steps 4 and 5 are logged, and then done again
+    launch_toy("online")
+    run = assert_has_each_step_once(server)
+    assert run.states == ["preempted", "failed", "finished"]
+    assert run.fields["groupName"].endswith(config("run")["experiment_hash"]) and wandb_runs("run") == []
+
+
+def test_offline_launches_sync_into_one_run_even_after_a_kill(server, capsys):
+    launch_toy("offline", "stopping", at=2)
+    trail = Path("run/wandb/trail.json").read_text()
+    launch_toy("offline", "failing", at=8)
+    Path("run/wandb/trail.json").write_text(trail)  # as if it had been killed, with its last rows still in a buffer
+    next(wandb_runs("run")[-1].glob("*.wandb")).write_bytes(b"")
+    launch_toy("offline")
+    assert [[row["step"] for row in history(each)] for each in wandb_runs("run")] == [[1, 2], [3, 4, 5, 6, 7, 8, 9]]
+    sync_as_told(capsys.readouterr().out)
+    assert assert_has_each_step_once(server).states == ["preempted", "finished"]
+
+
+def test_a_run_that_goes_online_sends_what_the_server_lacks_and_leaves_nothing_to_sync(server):
+    launch_toy("online", "stopping", at=2)
+    launch_toy("offline", "stopping", at=5)
+    launch_toy("online")
+    assert_has_each_step_once(server)
+    assert wandb_runs("run") == []
+
+
+def test_a_run_that_starts_again_or_changes_its_project_gets_a_new_and_whole_wandb_run():
+    launch_toy("offline", "failing", at=3)
+    launch_toy("offline", "stopping", at=4)
+    launch_toy("offline", wandb_project="other")
+    ids = {record["run"]["run_id"] for each in wandb_runs("run") for record in records(each) if "run" in record}
+    assert len(ids) == 3 and sorted(len(history(each)) for each in wandb_runs("run")) == [2, 4, 9]
+
+
+def test_seeds_share_an_experiment_and_recipes_do_not(pictures):
+    shutil.copytree(pictures, "moved")
+    changes = ["", "--seed 1 --accumulation-steps 2 --data moved", "--g-lr 0.1", "--data fashion-mnist-sample"]
+    for number, change in enumerate(changes):
+        train(train_dcgan, f"{TINY} {QUIET} --data {pictures} --steps 1 {change} --output-dir {number}")
+    train(train_dcgan, "--config 0 --steps 2 --output-dir 0")
+    hashes = [config(str(number))["experiment_hash"] for number in range(4)]
+    assert hashes[0] == hashes[1] and len(set(hashes)) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("", "dcgan seed=0"),
+        ("--g-lr 1e-3 --betas 0 0.9 --seed 2 --log-every 7", "dcgan betas=0,0.9 g_lr=0.001 seed=2"),
+        ("--preset cifar10 --no-flip --data /home/me/cats", "dcgan cifar10 flip=False data=cats seed=0"),
+        ("--output-dir runs/mine --accumulation-steps 4 --mixed-precision bf16", "mine seed=0 1x4 bf16"),
+        (f"--data {'x' * 200} --seed 3", f"dcgan data={'x' * 109}… seed=3"),
+    ],
+)
+def test_a_name_says_what_differs(flags, name):
+    settings = parse_settings(train_dcgan.Settings, train_dcgan.PRESETS, flags.split())
+    described = {"script": "train_dcgan", "recipe": split_settings(settings)[0], "schedule_steps": settings.steps}
+    described["options"] = {"mixed_precision": settings.mixed_precision or "no"}
+    assert run_name(settings, described, Layout(64)) == name

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import datasets
-import huggingface_hub
+import huggingface_hub.file_download
 import pytest
 import torch
 from torch_fidelity import feature_extractor_inceptionv3
@@ -68,7 +68,7 @@ def test_auto_falls_back_on_resnet_and_a_choice_does_not(pictures, quick_extract
 
 @contextmanager
 def hub(monkeypatch):
-    """It serves owner/set, and refuses owner/gated and owner/missing as the Hub does. Gives the files downloaded."""
+    """It serves owner/set, and refuses owner/locked and owner/missing as the Hub does. Gives the files downloaded."""
     files, downloaded, commit = {"README.md": b"# A set"}, [], "c" * 40
     for split, grey in [("train", 1), ("test", 2)]:
         dataset(grey).to_parquet("split.parquet")
@@ -81,7 +81,7 @@ def hub(monkeypatch):
             name = path.rpartition("/")[2]
             self.rfile.read(int(self.headers["Content-Length"] or 0))
             if "owner/set" not in path:
-                self.answer(401, b"", "GatedRepo" if "gated" in path else "RepoNotFound")
+                self.answer(401, b"", "GatedRepo" if "locked" in path else "RepoNotFound")
             elif "/resolve/" in path and name in files:
                 downloaded.extend([name] * (self.command == "GET"))
                 self.answer(200, files[name])
@@ -107,7 +107,18 @@ def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
+        look_up = socket.getaddrinfo
+
+        def only_this_server(host, port, *args, **kwargs):
+            if (host, int(port)) != server.server_address:
+                pytest.fail(f"A request went round the stand-in, to {host}.")
+            return look_up(host, port, *args, **kwargs)
+
+        monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (huggingface_hub.constants, huggingface_hub.file_download):  # old releases keep a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(Path("hub").resolve()))
         changes = {"HF_ENDPOINT": address, "HF_DATASETS_CACHE": Path("datasets").resolve(), "USE_PARQUET_EXPORT": False}
         for name, value in changes.items():  # the last keeps it from asking a second host
@@ -137,7 +148,7 @@ def test_only_the_split_that_is_read_is_downloaded_and_it_then_serves_offline(mo
 
 def test_a_hub_error_begins_with_its_cause(monkeypatch):
     with hub(monkeypatch):
-        with pytest.raises(UserError, match="^owner/gated is a gated dataset. Accept its terms"):
-            read("owner/gated")
+        with pytest.raises(UserError, match="^owner/locked is a gated dataset. Accept its terms"):
+            read("owner/locked")
         with pytest.raises(UserError, match="^There is no file or folder 'owner/missing'.\nIf you meant a Hub"):
             read("owner/missing")

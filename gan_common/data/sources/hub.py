@@ -33,7 +33,7 @@ def why_not_loaded(name: str, error: BaseException, not_here: str) -> str:
     from datasets.exceptions import DatasetNotFoundError
 
     reason = first_line(error)
-    if "gated" in reason:
+    if "is a gated dataset" in reason:
         return (
             f"{name} is a gated dataset. Accept its terms at https://huggingface.co/datasets/{name}, and log in with "
             "`hf auth login`."

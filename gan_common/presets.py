@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["CIFAR10_PRESETS", "DCGAN_PRESETS"]
+__all__ = ["CGAN_PRESETS", "CIFAR10_PRESETS", "DCGAN_PRESETS"]
 
 _LONG_RUN = {"eval_every": 5000, "sample_every": 1000, "checkpoint_every": 2500}
 _CIFAR10 = {**_LONG_RUN, "data": "uoft-cs/cifar10", "eval_samples": 50_000}
@@ -14,6 +14,13 @@ _SNGAN = {
 _DCGAN = {
     **_LONG_RUN, "image_size": 64, "batch_size": 128, "norm_group": 128, "g_lr": 2e-4, "d_lr": 2e-4,
     "betas": (0.5, 0.999), "ema_half_life": 0, "steps": 50_000, "eval_samples": 50_000,
+}  # fmt: skip
+# The discriminator of Projected GAN (Sauer et al. 2021), with adaptive augmentation (Karras et al. 2020).
+_PHOTOS = {
+    "data": "flowers-sample", "architecture": "projected", "image_size": 64, "width": 16, "latent_dim": 64,
+    "batch_size": 16, "loss": "hinge", "g_lr": 2e-3, "d_lr": 2e-3, "betas": (0.0, 0.99), "flip": True,
+    "augment": ("translation", "cutout"), "augment_target": 0.6, "steps": 8000, "eval_every": 1000,
+    "eval_samples": 1000,
 }  # fmt: skip
 
 CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
@@ -38,6 +45,7 @@ CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
 """For both GAN scripts: cifar10, cifar10-sngan, cifar10-sngan-mimicry and cifar10-r3gan."""
 
 DCGAN_PRESETS: dict[str, dict[str, Any]] = {
+    "photos": _PHOTOS,
     **CIFAR10_PRESETS,
     # The training of Radford et al. 2016, at the width of PyTorch's DCGAN tutorial.
     "dcgan-paper": {**_DCGAN, "width": 64},
@@ -49,4 +57,7 @@ DCGAN_PRESETS: dict[str, dict[str, Any]] = {
         "g_lr": 1e-4, "d_lr": 1e-4, "betas": (0.0, 0.9), "steps": 100_000,
     },
 }  # fmt: skip
-"""For the unconditional script: those, dcgan-paper, dcgan-paper-wide and wgan-gp."""
+"""For the unconditional script: those, photos, dcgan-paper, dcgan-paper-wide and wgan-gp."""
+
+CGAN_PRESETS: dict[str, dict[str, Any]] = {"photos": _PHOTOS | {"mismatch_weight": 0.25}, **CIFAR10_PRESETS}
+"""For the conditional script: photos, and those for CIFAR-10."""

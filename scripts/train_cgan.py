@@ -19,11 +19,11 @@ from gan_common.evaluation import Evaluator
 from gan_common.gan import GANSettings, Regulariser, advise_on_data, check_settings
 from gan_common.losses import AdversarialLoss, LossName, feature_matching
 from gan_common.models import build_networks
-from gan_common.presets import CIFAR10_PRESETS
+from gan_common.presets import CGAN_PRESETS
 from gan_common.run import Count, Limits, Run, accelerator_options, fine_tune, parse_settings
 from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal
 
-PRESETS = CIFAR10_PRESETS
+PRESETS = CGAN_PRESETS
 
 
 @dataclass(kw_only=True)
@@ -111,7 +111,9 @@ def main(cfg: Settings) -> None:
         images, condition = micro.real  # generated images get the real ones' conditions, and so their frequencies
         real = regulariser.show_real(images, micro)
         fake = G.shared(micro.z, condition, then=regulariser.show_fake)
-        real_logits, fake_logits, penalties = regulariser.judge(lambda each: D(each, condition), real, fake, micro, step)
+        real_logits, fake_logits, penalties = regulariser.judge(
+            lambda each: D(each, condition), real, fake, micro, step
+        )
         loss = adversarial.discriminator(real_logits, fake_logits)
         if cfg.mismatch_share:  # Reed et al. 2016: a real image with the wrong condition is a negative too
             happens_to_be_right = (micro.other == condition).reshape(len(images), -1).all(1)

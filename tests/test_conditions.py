@@ -166,7 +166,7 @@ def test_grids_have_a_row_per_class_and_wandb_shows_the_names(colours, monkeypat
     monkeypatch.setattr(Evaluator, "generator", lambda self: Painter(True))
     train(train_cgan, f"{TINY} --data {colours} --eval-every 0 --wandb offline --output-dir run")
     grid = np.asarray(Image.open(Path("run/samples/generated-000004.png")))
-    assert grid.shape[0] == 3 * 34 + 2
-    for column in (-10, -10 - 8 * 34):  # the last generated image, and the real one
-        assert grid[18::34, column].tolist() == (255 * np.eye(3)).tolist()
+    assert grid.shape[0] == 3 * 98 + 2
+    for column in (-10, -10 - 8 * 98):  # the last generated image, and the real one
+        assert grid[50::98, column].tolist() == (255 * np.eye(3)).tolist()
     assert history(wandb_runs("run")[0])[-1]["samples/generated.caption"].endswith("Rows: red, vert clair, 青")

@@ -174,7 +174,7 @@ def test_grids_hold_the_pixels_that_the_network_sees(pictures):
         "generated-000004.png",
         "real.png",
     ]
-    first_tile = np.asarray(Image.open("run/samples/real.png"))[2:34, 2:34]
+    first_tile = np.asarray(Image.open("run/samples/real.png"))[2:98:3, 2:98:3]  # enlarged three times
     assert np.array_equal(first_tile.transpose(2, 0, 1), load_images(pictures, 32).images[0])
     assert picture_grid(torch.tensor([-1.0, 0.0, 1.0]).view(1, 1, 1, 3)).crop((2, 2, 5, 3)).convert(
         "L"

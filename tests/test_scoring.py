@@ -133,7 +133,7 @@ def test_a_memorised_image_stands_beside_its_original_even_if_mirrored(pictures,
     write_images("copies", {f"{n}.png": each[:, ::-1] if n % 2 else each for n, each in enumerate(originals)})
     scored("copies", data=str(pictures), output_dir=Path("out"))
     grid = np.asarray(Image.open("out/nearest.png"))
-    assert np.array_equal([grid[2 + 34 * row :][:32, 36:68] for row in range(10)], originals)
+    assert np.array_equal([grid[2 + 98 * row :][:96:3, 100:196:3] for row in range(10)], originals)
 
 
 @pytest.mark.parametrize(

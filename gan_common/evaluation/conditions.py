@@ -41,7 +41,7 @@ def conditional_grid(
     ]
     generated = make_images(inputs).float().unflatten(0, (len(rows), _COLUMNS))
     real = torch.tensor(data.images[rows]) / 127.5 - 1
-    grid = picture_grid(torch.cat([real[:, None], generated], dim=1).flatten(0, 1), _COLUMNS + 1)
+    grid = picture_grid(torch.cat([real[:, None], generated], dim=1).flatten(0, 1), _COLUMNS + 1, enlarge=True)
     caption = "The first column is real, and the others are generated for its " + (
         "class." if by_class else "embedding."
     )

@@ -55,7 +55,7 @@ class Evaluator:
         self._probe: LinearProbe | None = None
         self._suffix = f"_{self._score.name}" if self._score.name else ""
         self._ask_for_samples, self._ask_for_score = run.evaluation(self._log_samples), run.evaluation(self._log_score)
-        run.log({f"samples/real{self._suffix}": picture_grid(self._score.real_images(_IN_A_GRID))})
+        run.log({f"samples/real{self._suffix}": picture_grid(self._score.real_images(_IN_A_GRID), enlarge=True)})
 
     def generator(self) -> nn.Module:
         """A copy of the generator as it is now, in eval mode, with BatchNorm's statistics measured for its weights."""
@@ -75,7 +75,7 @@ class Evaluator:
         if self._conditions is not None and isinstance(self._data, ImageSet):
             grid = conditional_grid(make_images, self._inputs(_IN_A_GRID, None).chunk(0), self._data, self._conditions)
         else:
-            grid = picture_grid(make_images(self._inputs(_IN_A_GRID, self._conditions)))
+            grid = picture_grid(make_images(self._inputs(_IN_A_GRID, self._conditions)), enlarge=True)
         self._run.log({f"samples/generated{self._suffix}": grid})
 
     def _log_score(self) -> None:

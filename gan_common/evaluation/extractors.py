@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import pickle
 import socket
 from collections.abc import Callable
@@ -19,9 +20,11 @@ from torch.nn import functional as F
 from gan_common.files import WriteError, cache_folder, refuse_a_failed_download
 from gan_common.machine import without_tf32
 from gan_common.messages import UserError, first_line
+from gan_common.models.backbones import DinoFeatures
 from gan_common.models.pretrained import ResNetFeatures
 
 _RESNET_SMALLEST_INPUT = 64
+_DINO_PATCH, _DINO_FEWEST_PATCHES, _DINO_MOST_PATCHES = 14, 5, 16  # along the shorter side
 _SECONDS_OF_SILENCE = 30  # after which a download is given up
 
 
@@ -32,7 +35,7 @@ class Extractor:
     resizing: str
     weights: str  # a digest
     features: Callable[[Tensor], Tensor]  # uint8, N x 3 x H x W, to float32, N x D
-    head: Tensor  # classes x D, on the CPU: from features to logits without their bias, as the Inception Score has it
+    head: Tensor | None  # classes x D, on the CPU: to logits without their bias, as the Inception Score has it
 
     @property
     def title(self) -> str:
@@ -55,8 +58,8 @@ class Extractor:
 
 def extractor_name(asked: str, inception_weights: str | None, earlier: str | None, device: torch.device) -> str:
     """What --fid-features stands for. `earlier` is the extractor that the run has used so far."""
-    if inception_weights and asked == "resnet18":
-        raise UserError("--inception-weights is of no use with --fid-features resnet18. Leave one of them out.")
+    if inception_weights and asked not in ("auto", "inception"):
+        raise UserError(f"--inception-weights is of no use with --fid-features {asked}. Leave one of them out.")
     if asked != "auto":
         return asked
     return "inception" if inception_weights else earlier or ("resnet18" if device.type == "cpu" else "inception")
@@ -67,7 +70,9 @@ def load_extractor(name: str, inception_weights: str | None, device: torch.devic
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         with suppress(WriteError, OSError):  # the weights have caches of their own, so ours may be read-only
             stack.enter_context(FileLock(cache_folder("features") / "download.lock"))
-        return _inception(inception_weights, device) if name == "inception" else _resnet18(device)
+        if name == "inception":
+            return _inception(inception_weights, device)
+        return _dinov2(device) if name == "dinov2" else _resnet18(device)
 
 
 def _inception(file: str | None, device: torch.device) -> Extractor:
@@ -128,6 +133,22 @@ def _resnet18(device: torch.device) -> Extractor:
 
     resizing = f"bilinear to {_RESNET_SMALLEST_INPUT} px if smaller"
     return Extractor("resnet18", "eval/fd_resnet18", resizing, _digest(network), features, head)
+
+
+def _dinov2(device: torch.device) -> Extractor:
+    network = DinoFeatures()
+    network.load_pretrained(alternative="use --fid-features resnet18")
+    network.to(device, torch.float32)
+
+    def features(pixels: Tensor) -> Tensor:
+        shorter = min(pixels.shape[2:])
+        patches = min(max(math.ceil(shorter / _DINO_PATCH), _DINO_FEWEST_PATCHES), _DINO_MOST_PATCHES)
+        size = [_DINO_PATCH * round(patches * side / shorter) for side in pixels.shape[2:]]
+        images = F.interpolate(pixels.float() / 127.5 - 1, size, mode="bicubic", antialias=True)
+        return network(images.clamp(-1, 1))
+
+    resizing = "bicubic to the next multiple of 14 px, from 70 to 224"
+    return Extractor("dinov2", "eval/fd_dinov2_small", resizing, _digest(network), features, head=None)
 
 
 def _digest(network: nn.Module) -> str:

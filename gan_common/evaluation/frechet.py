@@ -23,7 +23,7 @@ from gan_common.processes import on_main
 from gan_common.run import Run, option
 from gan_common.storage.state import state_digest
 
-Features = Literal["auto", "inception", "resnet18"]
+Features = Literal["auto", "inception", "resnet18", "dinov2"]
 
 _DARK, _FAR_OUTSIDE = 64, 32  # a pixel's value, and a generator's
 _BYTES_PER_FEATURE = 12  # as float32, and again as float64 for the covariance
@@ -42,7 +42,7 @@ class EvalSettings:
     eval_real_samples: Annotated[int, Limits(2)] | None = option(None)
     """Real images per score, up to all there are. By default, as many as are generated."""
     fid_features: Features = option("auto")
-    """inception gives FID, and resnet18 a cheap stand-in. auto takes Inception on a GPU and ResNet-18 elsewhere."""
+    """inception gives FID, and resnet18 and dinov2 stand-ins. auto takes Inception on a GPU, else ResNet-18."""
     inception_weights: str | None = option(None)
     """A file with torch-fidelity's Inception weights, in place of its download."""
 
@@ -172,7 +172,7 @@ def frechet_distance(
     Args:
         first: Any kind of set that `FrechetScore` takes as `real`.
         second: The other set.
-        features: "inception" for FID, or "resnet18". "auto" takes Inception on a GPU and ResNet-18 elsewhere.
+        features: "inception" for FID, "resnet18" or "dinov2". "auto" takes Inception on a GPU, else ResNet-18.
         inception_weights: A file with torch-fidelity's Inception weights, in place of its download.
         accelerator: Whose device and processes to use. By default, a new `Accelerator()`.
     """

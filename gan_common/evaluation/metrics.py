@@ -40,7 +40,7 @@ def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: to
     subset = min(_KID_SUBSET, len(generated), len(real))
     with scoring_threads(), without_tf32():
         kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
-        isc = isc_features_to_metric(generated @ extractor.head.T)
+        isc = {} if extractor.head is None else isc_features_to_metric(generated @ extractor.head.T)
         # The distances between all pairs are nearly all the work, and the one part that torch-fidelity can do on a GPU.
         prc = prc_features_to_metric(
             generated.to(device),
@@ -51,13 +51,12 @@ def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: to
         )
     kernel, classes = ("kid", "inception_score")
     if extractor.name != "inception":
-        kernel, classes = f"kd_{extractor.name}", f"class_score_{extractor.name}"
+        kernel, classes = extractor.key.replace("eval/fd_", "kd_"), f"class_score_{extractor.name}"
     return {
         extractor.key.removeprefix("eval/"): feature_distance(generated, real),
         kernel: kid["kernel_inception_distance_mean"],
         f"{kernel}_std": kid["kernel_inception_distance_std"],
-        classes: isc["inception_score_mean"],
-        f"{classes}_std": isc["inception_score_std"],
+        **({classes: isc["inception_score_mean"], f"{classes}_std": isc["inception_score_std"]} if isc else {}),
         "precision": prc["precision"],
         "recall": prc["recall"],
     }

@@ -11,6 +11,7 @@ from gan_common.messages import UserError
 
 _GAP = 2
 _COLUMNS = 8
+_EASY_TO_SEE = 96
 _NEIGHBOURS = 5
 _PIXELS_AT_ONCE = 2**24
 
@@ -21,17 +22,21 @@ def to_uint8(images: Tensor) -> Tensor:
     return images.detach().float().add(1).mul(127.5).round().clamp(0, 255).nan_to_num().to(torch.uint8)
 
 
-def picture_grid(images: Tensor, columns: int = _COLUMNS) -> Image.Image:
+def picture_grid(images: Tensor, columns: int = _COLUMNS, *, enlarge: bool = False) -> Image.Image:
     """Many images as one picture, for `Run.log`.
 
     Args:
         images: N x C x H x W with 1 or 3 channels, as uint8 or as floats in [-1, 1].
         columns: How many images make a row.
+        enlarge: Whether to repeat the pixels of small images until they are at least 96 px, to be easy to see.
     """
     if not isinstance(images, Tensor) or images.ndim != 4 or images.shape[1] not in (1, 3):
         given = tuple(images.shape) if isinstance(images, Tensor) else f"a {type(images).__name__}"
         raise UserError(f"A grid needs one tensor of N x C x H x W with 1 or 3 channels, and it got {given}.")
     pixels = to_uint8(images).cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    if enlarge:
+        factor = math.ceil(_EASY_TO_SEE / max(pixels.shape[1:3]))
+        pixels = pixels.repeat(factor, 1).repeat(factor, 2)
     columns = min(columns, len(pixels))
     height, width = pixels.shape[1] + _GAP, pixels.shape[2] + _GAP
     grid = Image.new("RGB", (columns * width + _GAP, math.ceil(len(pixels) / columns) * height + _GAP), "grey")
@@ -50,4 +55,4 @@ def nearest_grid(samples: Tensor, real: np.ndarray) -> Image.Image:
         distances.append(torch.minimum(*torch.cdist(both_ways, chunk.flatten(1).float()).chunk(2)))
     nearest = torch.cat(distances, 1).topk(min(_NEIGHBOURS, len(real)), largest=False).indices
     neighbours = torch.tensor(real[nearest.numpy()]).expand(-1, -1, *samples.shape[1:])
-    return picture_grid(torch.cat([samples[:, None], neighbours], 1).flatten(0, 1), nearest.shape[1] + 1)
+    return picture_grid(torch.cat([samples[:, None], neighbours], 1).flatten(0, 1), nearest.shape[1] + 1, enlarge=True)

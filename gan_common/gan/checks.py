@@ -34,14 +34,20 @@ def check_settings(settings: GANSettings, run: Run) -> None:
 
 
 def advise_on_data(settings: GANSettings, run: Run, data: ImageSet) -> None:
-    """Point a new run of the default recipe to the one for photographs, if its images are in colour.
+    """As a run begins, say if another recipe suits its images better, or if its score will flatter it.
 
     Args:
         settings: The script's settings.
         run: The run.
         data: The images.
     """
+    if run.has_trained:
+        return
     recipe = ("architecture", "loss", "g_lr", "d_lr")
     is_default = all(getattr(settings, name) == getattr(type(settings), name) for name in recipe)
-    if is_default and data.channels == 3 and not run.has_trained:
+    if is_default and data.channels == 3:
         say("The default recipe is tuned on small grey images. For photographs, --preset photos does far better.")
+    on_cpu = run.accelerator.device.type == "cpu"
+    uses_resnet = settings.fid_features == "resnet18" or (settings.fid_features == "auto" and on_cpu)
+    if settings.architecture == "projected" and settings.eval_every and uses_resnet and not settings.inception_weights:
+        say("G trains against ResNet-18, whose distance will flatter it. --fid-features dinov2 is independent.")

@@ -35,7 +35,7 @@ class ScoreSettings(SubjectSettings):
 
     eval_real_samples: int | None = None
     """Real images to score against, up to all there are. By default as many as training took, or as are scored."""
-    fid_features: Literal["auto", "inception", "resnet18"] = "auto"
+    fid_features: Literal["auto", "inception", "resnet18", "dinov2"] = "auto"
     """auto takes the run's, or else Inception on a GPU and ResNet-18 elsewhere."""
     inception_weights: str | None = None
     """A file with torch-fidelity's Inception weights, in place of its download."""
@@ -74,7 +74,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     if scored.earlier.get("extractor") == name and scored.earlier["extractor_weights"] != extractor.weights:
         warn("Training scored with other weights in the extractor, so the score will differ from the logged one.")
     if name != "inception":
-        warn("ResNet-18's scores are cheap stand-ins, and compare with no paper's. Use --fid-features inception.")
+        warn(f"{name}'s scores are cheap stand-ins, and compare with no paper's. Use --fid-features inception.")
     on_main(lambda: _require_free(folder, scored))
 
     sharing = Sharing(accelerator, scored.most_rows)

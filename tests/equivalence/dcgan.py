@@ -1,9 +1,14 @@
 """The cases of the DCGAN script."""
 
-from equivalence.gan import FLAGS, reference
-from train_dcgan import Settings, main
+from unittest.mock import patch
+
+import train_dcgan
+from equivalence.gan import FLAGS, IMAGES_TO_ADAPT, reference
+from train_dcgan import Settings
 
 __all__ = ["FLAGS", "Settings", "main", "reference"]
+
+main = patch("gan_common.gan.adaptive._IMAGES_TO_ADAPT", IMAGES_TO_ADAPT)(train_dcgan.main)
 
 CASES = {
     "defaults": "",
@@ -18,6 +23,7 @@ CASES = {
     "clipped-cosine": "--max-grad-norm 0.05 --lr-schedule cosine --warmup-steps 2 --g-lr 1e-3 --d-lr 4e-3",
     "linear-grey-64": "--lr-schedule linear --channels 1 --image-size 64 --width 2 --ema-half-life 0",
     "augmented": "--augment color translation cutout --loss relativistic --d-updates 2",
+    "adaptive-augmentation": "--augment color translation cutout --augment-target 0.05 --d-lr 1e-2",
     "sngan": "--architecture sngan --loss hinge --width 2",
     "r3gan": "--architecture r3gan --loss relativistic --r1-gamma 1 --r2-gamma 1 --width 2 --batch-size 5",
 }

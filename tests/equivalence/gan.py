@@ -12,6 +12,7 @@ from gan_common.models import build_networks
 from support import TINY
 
 FLAGS = TINY + " --eval-every 0 --sample-every 0 --data {pictures}"
+IMAGES_TO_ADAPT = 20  # so that four steps are enough for adaptive augmentation to act
 
 
 def d_objective(cfg, real, fake):
@@ -75,6 +76,14 @@ def augmented(images, noise, policy):
     return torch.stack(result)
 
 
+def sometimes_augmented(images, noise, coins, policy, probability):
+    kinds = ("color", "translation", "cutout")
+    chosen = [
+        [kind for kind, coin in zip(kinds, row, strict=True) if kind in policy and coin < probability] for row in coins
+    ]
+    return torch.cat([augmented(images[[row]], noise[[row]], each) for row, each in enumerate(chosen)])
+
+
 def reference(cfg):
     column, is_conditional = getattr(cfg, "embedding_column", None), hasattr(cfg, "embedding_column")
     data, size = load_images(cfg.data, cfg.image_size, cfg, embedding_column=column), cfg.batch_size
@@ -87,6 +96,7 @@ def reference(cfg):
     for frozen in (D.main[:4], G.condition) if cfg.freeze else ():
         frozen.requires_grad_(False)
     gradients, rows, ema = [], [], plain.weights(G)
+    probability = 0.0 if cfg.augment_target else 1.0
     g_learner = plain.Learner(G, cfg.g_lr, cfg.betas, gradients, cfg.max_grad_norm)
     d_learner = plain.Learner(D, cfg.d_lr, cfg.betas, gradients, cfg.max_grad_norm)
 
@@ -97,9 +107,15 @@ def reference(cfg):
             critic = partial(D, condition=condition)
             jitter = plain.unit(cfg.seed, "jitter", step, draw, size, 2, 7)
             generated = G(plain.gaussian(cfg.seed, "z", step, draw, size, cfg.latent_dim), condition)
-            real, fake = augmented(original, jitter[:, 0], cfg.augment), augmented(generated, jitter[:, 1], cfg.augment)
+            coins = plain.unit(cfg.seed, "coins", step, draw, size, 2, 3)
+            real, fake = (
+                sometimes_augmented(images, jitter[:, side], coins[:, side], cfg.augment, probability)
+                for side, images in enumerate([original, generated])
+            )
 
             logits = {"real_logit": critic(real).mean().item(), "fake_logit": critic(fake).mean().item()}
+            if cfg.augment_target:
+                logits |= {"real_sign": critic(real).sign().mean().item(), "augment_p": probability}
             d_loss = d_objective(cfg, critic(real), critic(fake.detach()))
             if mismatch:
                 other = conditions[plain.order(cfg.seed, "other", step, draw, len(data), size)]
@@ -113,8 +129,12 @@ def reference(cfg):
             means = [critic(each, with_features=True)[1].mean(0) for each in (fake, real)]
             g_loss += cfg.feature_matching_weight * F.mse_loss(*means) + cfg.l1_weight * F.l1_loss(generated, original)
         g_row = g_learner.update(g_loss, lr_factor(cfg, step))
+        if cfg.augment_target:
+            probability += (logits["real_sign"] - cfg.augment_target) * size / IMAGES_TO_ADAPT
+            probability = min(max(probability, 0), 0.8)
         ema = plain.average(ema, G, step, size, cfg.ema_half_life)
         rows.append(plain.prefixed("train/d_", d_row | logits) | plain.prefixed("train/g_", g_row))
 
+    assert not cfg.augment_target or any(0.1 < row["train/d_augment_p"] < 0.8 for row in rows)
     state = {"/G/network/": plain.weights(G), "/D/network/": plain.weights(D), "/ema/": ema}
     return gradients, state, rows

@@ -1,0 +1,193 @@
+"""The preset for photographs. Its updates on every layout are among the equivalence tests."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import train_cgan
+import train_dcgan
+from gan_common import UserError
+from gan_common.data import load_images
+from gan_common.evaluation import frechet_distance
+from gan_common.gan.adaptive import AdaptiveAugmentation
+from gan_common.models import ProjectedDiscriminator, ResNetStages, SkipGenerator
+from gan_common.models.pretrained import ResNetFeatures
+from gan_common.trained import ScoreSettings, TrainedModel, score
+from support import QUIET, ROOT, assert_identical, config, last_checkpoint, metrics, train
+
+SMALL = f"--preset photos --image-size 32 --width 2 --batch-size 4 --norm-group 2 --steps 2 --log-every 1 {QUIET}"
+
+
+@pytest.fixture
+def images_through_the_backbone(monkeypatch):
+    counts, forward = [], ResNetStages.forward
+    monkeypatch.setattr(
+        ResNetStages, "forward", lambda self, images: counts.append(len(images)) or forward(self, images)
+    )
+    return counts
+
+
+def test_the_stages_compute_what_the_resnet_does_and_hold_no_state():
+    stages, whole, images = ResNetStages(), ResNetFeatures("resnet18"), torch.rand(2, 3, 40, 56) * 2 - 1
+    whole.load_pretrained("")
+    expected = []
+    for stage in (whole.resnet.layer1, whole.resnet.layer2, whole.resnet.layer3):
+        stage.register_forward_hook(lambda _, __, output: expected.append(output))
+    whole(images)
+    torch.testing.assert_close(stages.train()(images), expected, rtol=1e-4, atol=1e-4)
+    assert not stages.state_dict() and not list(stages.parameters())
+
+
+@pytest.mark.parametrize("size", [32, 48, 96, 100, (48, 80), (131, 35), 512])
+def test_any_size_is_made_and_judged(size):
+    shape = (size, size) if isinstance(size, int) else size
+    images = SkipGenerator(size, 1, width=1, latent_dim=4)(torch.randn(2, 4))
+    assert images.shape == (2, 1, *shape)
+    logits = ProjectedDiscriminator(size, 1, width=1)(images.detach())
+    assert len(logits) == 2 and 4 * 2 * 2 <= logits.shape[1] <= 4 * 5 * 9
+
+
+def test_the_discriminator_sees_contrast():
+    discriminator, images = ProjectedDiscriminator(32, width=4), torch.rand(8, 3, 32, 32) * 2 - 1
+    on_pixels, on_paler = (discriminator(each).chunk(4, 1)[-1] for each in (images, 0.2 * images))
+    assert (on_pixels - on_paler).abs().mean() > 0.3 * on_pixels.std()
+
+
+@pytest.mark.parametrize(("flags", "passes"), [("", 2), ("--accumulation-steps 2", 3)])
+@pytest.mark.parametrize("script", [train_dcgan, train_cgan])
+def test_the_backbone_sees_an_image_once_in_a_step_where_it_can(
+    script, flags, passes, pictures, images_through_the_backbone
+):
+    train(script, f"{SMALL} --data {pictures} {flags} --output-dir run")
+    assert sum(images_through_the_backbone) == 2 * passes * 4
+    assert not [key for key in last_checkpoint("run") if "backbone" in key]
+
+
+def test_a_run_that_is_not_square_continues_bit_for_bit_and_is_sampled_and_scored(
+    pictures, monkeypatch, quick_extractor
+):
+    monkeypatch.setattr("gan_common.gan.adaptive._IMAGES_TO_ADAPT", 4)
+    flags = f"{SMALL} --data {pictures} --image-size 32 48 --augment-target 0.001 --d-lr 0.02"
+    train(train_dcgan, f"{flags} --steps 6 --output-dir whole")
+    train(train_dcgan, f"{flags} --steps 4 --output-dir halves")
+    train(train_dcgan, f"{flags} --steps 6 --output-dir halves")
+    assert metrics("whole")[4]["train/d_augment_p"] > 0
+    assert_identical(last_checkpoint("halves"), last_checkpoint("whole"))
+    assert TrainedModel("whole").sample()[0].size == (48, 32)
+    assert score("whole", ScoreSettings(eval_samples=12))["protocol"]["real_samples"] == 12
+    assert {each.shape[2:] for each in quick_extractor} == {(32, 48)}
+
+
+def test_an_exact_run_has_the_same_bits_with_accumulation(pictures):
+    flags = f"{SMALL} --data {pictures} --exact --l1-weight 1 --feature-matching-weight 1 --augment-target 0"
+    for steps in (1, 2):
+        train(train_cgan, f"{flags} --accumulation-steps {steps} --output-dir {steps}")
+    assert_identical(last_checkpoint("1"), last_checkpoint("2"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--embedding-column vector --mixed-precision bf16",
+        "--mixed-precision fp16 --steps 1",
+        "--channels 1 --loss relativistic --r1-gamma 1",
+    ],
+)
+def test_it_combines_with_the_other_options(flags, pictures):
+    types = set()
+
+    def note_type(layer, inputs, output):
+        types.update([output.dtype] if isinstance(layer, nn.MaxPool2d) else [])  # which only the backbone has
+
+    with nn.modules.module.register_module_forward_hook(note_type):
+        train(train_cgan, f"{SMALL} --data {pictures} {flags} --output-dir run")
+    assert types == {torch.bfloat16 if "bf16" in flags else torch.float16 if "fp16" in flags else torch.float32}
+    row = metrics("run")[-1]
+    assert np.isfinite([row["train/d_loss"], row["train/g_loss"]]).all() and ("train/d_r1" in row) == ("r1" in flags)
+
+
+def test_fine_tuning_loads_both_networks_and_a_changed_backbone_is_refused(pictures, capsys, monkeypatch):
+    train(train_cgan, f"{SMALL} --data {pictures} --output-dir first")
+    train(train_cgan, f"{SMALL} --data {pictures} --init-from first --freeze D.heads.0 --output-dir second")
+    printed = capsys.readouterr().out
+    assert "G: loaded" in printed and "D: loaded" in printed and "fresh" not in printed
+    before, after = last_checkpoint("first"), last_checkpoint("second")
+    frozen = "/D/network/heads.0.0.parametrizations.weight.original"
+    assert torch.equal(before[frozen], after[frozen])
+
+    monkeypatch.setattr("gan_common.models.stages._digest", lambda network: "other")
+    with pytest.raises(UserError, match=f"backbone: weights was {config('first')['facts']['backbone']['weights']}"):
+        train(train_cgan, f"{SMALL} --data {pictures} --steps 3 --output-dir first")
+
+
+def test_the_probability_follows_the_sign_and_stays_in_bounds():
+    augmentation, seen = AdaptiveAugmentation(["cutout"], 0.6, torch.device("cpu")), []
+    for sign, images in [(0.0, 1000), (1.0, 1000), (0.5, 1000), (1.0, 10**6)]:
+        augmentation.update(torch.tensor(sign), images)
+        seen.append(augmentation.probability.item())
+    assert seen == pytest.approx([0, 0.04, 0.03, 0.8])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--image-size 600", "from 32 to 512"),
+        ("--image-size 32 48 --architecture dcgan", "makes only squares"),
+        ("--augment", "no augmentation to adapt"),
+    ],
+)
+def test_mistakes_are_refused_before_the_data_is_read(flags, message):
+    with pytest.raises(UserError, match=message):
+        train(train_dcgan, f"{SMALL} --data nowhere {flags}")
+
+
+def test_a_backbone_that_cannot_be_fetched_is_said_before_the_data_is_read(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("empty").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"(?s)Can't fetch timm/resnet18.*hf download.*--architecture sngan"):
+        train(train_dcgan, f"{SMALL} --data nowhere")
+
+
+@pytest.mark.parametrize(("flags", "times"), [("", 1), ("--channels 1", 0), ("--loss hinge", 0)])
+def test_a_default_run_on_colour_images_points_to_the_preset_once(flags, times, pictures, capsys):
+    for steps in (1, 2):
+        train(
+            train_dcgan, f"--width 2 --batch-size 8 {QUIET} --data {pictures} {flags} --steps {steps} --output-dir run"
+        )
+    assert capsys.readouterr().out.count("--preset photos") == times
+
+
+def test_every_bundled_flower_is_credited():
+    file = ROOT / "gan_common/data/samples/flowers/flowers.parquet"
+    rows = pq.read_table(file).to_pylist()
+    assert file.stat().st_size < 4e6 and all(" by " in row["credit"] and "flickr.com" in row["credit"] for row in rows)
+    flowers = load_images("flowers-sample", 64)
+    assert np.bincount(flowers.labels).tolist() == [300] * 5 and flowers.classes[0] == "daisy"
+    assert np.array_equal(flowers.images[7].transpose(1, 2, 0), Image.open(io.BytesIO(rows[7]["image"]["bytes"])))
+
+
+def test_dinov2_scores_as_transformers_and_torch_fidelity_do(pictures):
+    from transformers import AutoModel
+
+    from gan_common.evaluation import feature_distance
+
+    pixels = torch.tensor(load_images("flowers-sample", 70).images[:24])
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    with torch.no_grad():
+        tokens = AutoModel.from_pretrained("facebook/dinov2-small")((pixels / 255 - mean) / std).last_hidden_state
+    expected = feature_distance(*tokens[:, 0].chunk(2))
+    assert frechet_distance(*pixels.chunk(2), features="dinov2") == pytest.approx(expected, rel=1e-3)
+
+    train(
+        train_dcgan,
+        f"{SMALL} --data {pictures} --eval-every 2 --eval-samples 10 --fid-features dinov2 --output-dir run",
+    )
+    again = score("run", ScoreSettings())
+    assert again["fd_dinov2_small"] == pytest.approx(metrics("run")[-1]["eval/fd_dinov2_small"], rel=1e-3)
+    assert "kd_dinov2_small" in again and not any("class_score" in key for key in again)

@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import math
 import pickle
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,10 +18,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gan_common.files import WriteError, cache_folder, refuse_a_failed_download
+from gan_common.machine import without_tf32
 from gan_common.messages import UserError, first_line
+from gan_common.models.backbones import DinoFeatures
 from gan_common.models.pretrained import ResNetFeatures
 
 _RESNET_SMALLEST_INPUT = 64
+_DINO_PATCH, _DINO_FEWEST_PATCHES, _DINO_MOST_PATCHES = 14, 5, 16  # along the shorter side
+_SECONDS_OF_SILENCE = 30  # after which a download is given up
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Extractor:
     resizing: str
     weights: str  # a digest
     features: Callable[[Tensor], Tensor]  # uint8, N x 3 x H x W, to float32, N x D
-    head: Tensor  # classes x D, on the CPU: from features to logits without their bias, as the Inception Score has it
+    head: Tensor | None  # classes x D, on the CPU: to logits without their bias, as the Inception Score has it
 
     @property
     def title(self) -> str:
@@ -46,25 +52,27 @@ class Extractor:
         }
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False), without_tf32():
             return self.features(pixels.expand(-1, 3, -1, -1))
 
 
 def extractor_name(asked: str, inception_weights: str | None, earlier: str | None, device: torch.device) -> str:
     """What --fid-features stands for. `earlier` is the extractor that the run has used so far."""
-    if inception_weights and asked == "resnet18":
-        raise UserError("--inception-weights is of no use with --fid-features resnet18. Leave one of them out.")
+    if inception_weights and asked not in ("auto", "inception"):
+        raise UserError(f"--inception-weights is of no use with --fid-features {asked}. Leave one of them out.")
     if asked != "auto":
         return asked
     return "inception" if inception_weights else earlier or ("resnet18" if device.type == "cpu" else "inception")
 
 
 def load_extractor(name: str, inception_weights: str | None, device: torch.device) -> Extractor:
-    # One process downloads while the others wait. Building a network draws from the global generator.
+    # One run downloads while any others wait. Building a network draws from the global generator.
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         with suppress(WriteError, OSError):  # the weights have caches of their own, so ours may be read-only
             stack.enter_context(FileLock(cache_folder("features") / "download.lock"))
-        return _inception(inception_weights, device) if name == "inception" else _resnet18(device)
+        if name == "inception":
+            return _inception(inception_weights, device)
+        return _dinov2(device) if name == "dinov2" else _resnet18(device)
 
 
 def _inception(file: str | None, device: torch.device) -> Extractor:
@@ -75,7 +83,7 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
         refuse_a_failed_download(Path(file).expanduser())
     try:
         if file is None:
-            weights = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, map_location="cpu", weights_only=True)
+            weights = _download(URL_INCEPTION_V3)
         elif file.endswith(".safetensors"):
             weights = load_file(Path(file).expanduser())
         else:
@@ -96,6 +104,19 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
     return Extractor("inception", "eval/fid", resizing, _digest(network), lambda pixels: network(pixels)[0], head)
 
 
+def _download(url: str) -> dict[str, Tensor]:
+    """Into torch's cache, where torch-fidelity keeps them too. torch has no timeout, and keeps whatever it is sent."""
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_SECONDS_OF_SILENCE)
+    try:
+        return torch.hub.load_state_dict_from_url(url, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2]).unlink(missing_ok=True)
+        raise OSError("the download was cut short, or is a proxy's page. It has been deleted.") from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
 def _resnet18(device: torch.device) -> Extractor:
     network = ResNetFeatures("resnet18")
     head = network.load_pretrained(alternative="train unscored with --eval-every 0")
@@ -106,10 +127,28 @@ def _resnet18(device: torch.device) -> Extractor:
         if (shorter := min(images.shape[2:])) < _RESNET_SMALLEST_INPUT:
             size = [round(side * _RESNET_SMALLEST_INPUT / shorter) for side in images.shape[2:]]
             images = F.interpolate(images, size, mode="bilinear")
-        return network(images.contiguous(memory_format=torch.channels_last))
+        # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189), which decoded images may be.
+        memory_format = torch.contiguous_format if images.is_mps else torch.channels_last
+        return network(images.contiguous(memory_format=memory_format))
 
     resizing = f"bilinear to {_RESNET_SMALLEST_INPUT} px if smaller"
     return Extractor("resnet18", "eval/fd_resnet18", resizing, _digest(network), features, head)
+
+
+def _dinov2(device: torch.device) -> Extractor:
+    network = DinoFeatures()
+    network.load_pretrained(alternative="use --fid-features resnet18")
+    network.to(device, torch.float32)
+
+    def features(pixels: Tensor) -> Tensor:
+        shorter = min(pixels.shape[2:])
+        patches = min(max(math.ceil(shorter / _DINO_PATCH), _DINO_FEWEST_PATCHES), _DINO_MOST_PATCHES)
+        size = [_DINO_PATCH * round(patches * side / shorter) for side in pixels.shape[2:]]
+        images = F.interpolate(pixels.float() / 127.5 - 1, size, mode="bicubic", antialias=True)
+        return network(images.clamp(-1, 1))
+
+    resizing = "bicubic to the next multiple of 14 px, from 70 to 224"
+    return Extractor("dinov2", "eval/fd_dinov2_small", resizing, _digest(network), features, head=None)
 
 
 def _digest(network: nn.Module) -> str:

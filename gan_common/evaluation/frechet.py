@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor, extractor_name, load_extractor
 from gan_common.evaluation.features import Images
+from gan_common.evaluation.fetching import fetch_extractor
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.limits import Limits
 from gan_common.memory import require_memory
 from gan_common.messages import UserError, warn
-from gan_common.processes import from_all, on_main, wait_patiently
+from gan_common.processes import on_main
 from gan_common.run import Run, option
 from gan_common.storage.state import state_digest
 
-Features = Literal["auto", "inception", "resnet18"]
+Features = Literal["auto", "inception", "resnet18", "dinov2"]
 
 _DARK, _FAR_OUTSIDE = 64, 32  # a pixel's value, and a generator's
 _BYTES_PER_FEATURE = 12  # as float32, and again as float64 for the covariance
@@ -41,7 +42,7 @@ class EvalSettings:
     eval_real_samples: Annotated[int, Limits(2)] | None = option(None)
     """Real images per score, up to all there are. By default, as many as are generated."""
     fid_features: Features = option("auto")
-    """inception gives FID, and resnet18 a cheap stand-in. auto takes Inception on a GPU and ResNet-18 elsewhere."""
+    """inception gives FID, and resnet18 and dinov2 stand-ins. auto takes Inception on a GPU, else ResNet-18."""
     inception_weights: str | None = option(None)
     """A file with torch-fidelity's Inception weights, in place of its download."""
 
@@ -171,7 +172,7 @@ def frechet_distance(
     Args:
         first: Any kind of set that `FrechetScore` takes as `real`.
         second: The other set.
-        features: "inception" for FID, or "resnet18". "auto" takes Inception on a GPU and ResNet-18 elsewhere.
+        features: "inception" for FID, "resnet18" or "dinov2". "auto" takes Inception on a GPU, else ResNet-18.
         inception_weights: A file with torch-fidelity's Inception weights, in place of its download.
         accelerator: Whose device and processes to use. By default, a new `Accelerator()`.
     """
@@ -182,8 +183,8 @@ def frechet_distance(
     for each in sets:
         each.first_pixels(are_generated=False)  # checks their range
     _compare_sizes(*sets)
-    extractor = load_extractor(extractor_name(features, inception_weights, None, device), inception_weights, device)
-    wait_patiently()
+    name = extractor_name(features, inception_weights, None, device)
+    extractor = fetch_extractor(lambda name: load_extractor(name, inception_weights, device), name)
     extracted = [each.features(Sharing(accelerator), extractor) for each in sets]
     return on_main(lambda: feature_distance(*extracted))
 
@@ -230,17 +231,14 @@ def _choose_extractor(settings: EvalSettings, run: Run, real_count: int, earlier
     device = run.accelerator.device
     name = extractor_name(settings.fid_features, settings.inception_weights, earlier.get("extractor"), device)
     is_optional = settings.fid_features == "auto" and not settings.inception_weights
-    extractor, problem = None, None
     try:
         _require_two(real_count)
-        extractor = load_extractor(name, settings.inception_weights, device)
+        may_fall_back = is_optional and not earlier  # a run keeps the extractor of its first score
+        return fetch_extractor(
+            lambda name: load_extractor(name, settings.inception_weights, device), name, may_fall_back=may_fall_back
+        )
     except UserError as error:
-        problem = str(error)
-    wait_patiently()
-    problem = next(filter(None, from_all(problem)), None)
-    if problem is None:
-        return extractor
-    if not is_optional:
-        raise UserError(problem)
-    warn(f"Training without scores. {problem}", once=True)
-    return None
+        if not is_optional:
+            raise
+        warn(f"Training without scores. {error}", once=True)
+        return None

@@ -51,7 +51,10 @@ class AdversarialLoss:
         real, fake, target = _widen(real), _widen(fake), 1 - self.label_smoothing
         match self.name:
             case "non-saturating":  # Goodfellow et al. 2014; softplus(-x) is -log sigmoid(x)
-                return (target * softplus(-real) + (1 - target) * softplus(real)).mean() + softplus(fake).mean()
+                on_real = softplus(-real)
+                if self.label_smoothing:
+                    on_real = target * on_real + (1 - target) * softplus(real)
+                return on_real.mean() + softplus(fake).mean()
             case "hinge":  # Lim and Ye 2017
                 return relu(1 - real).mean() + relu(1 + fake).mean()
             case "least-squares":  # Mao et al. 2017

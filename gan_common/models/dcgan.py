@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -102,6 +103,18 @@ class DCGANDiscriminator(Discriminator):
         self.condition = condition_code(classes, embedding_dim, widths[-1] * 4 * 4, std=0.02)
         if spectral_norm:
             add_spectral_norm(self)
+
+    def forward(self, images: Tensor, condition: Tensor | None = None, *, with_features: bool = False) -> Any:
+        """One logit for each image.
+
+        Args:
+            images: N x C x H x W, in [-1, 1].
+            condition: Class indices or embeddings, if the network was built for them.
+            with_features: Whether to return (logits, features), where the features are those before the last layer.
+        """
+        if self.condition is None and condition is None and not with_features:
+            return self.main(images).flatten()  # flattening the features would copy them
+        return super().forward(images, condition, with_features=with_features)
 
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         *body, head = self.main

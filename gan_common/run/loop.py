@@ -153,7 +153,7 @@ class Loop:
         self._logbook.write()
         if self._progress:
             self._progress.close()
-        on_main(lambda: self._record.stop(self._logbook.step))
+        on_main(lambda: self._record.stop(self._logbook.step, has_failed=error is not None))
         if error:
             raise error
         sys.exit(128 + self.watch.agreed_signal())

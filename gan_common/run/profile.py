@@ -13,6 +13,7 @@ import torch
 from accelerate import Accelerator
 
 from gan_common.files import writing
+from gan_common.machine import best_low_precision
 from gan_common.messages import say, warn
 from gan_common.run.progress import WORRYING_DATA_WAIT
 
@@ -104,7 +105,7 @@ class Profile:
         if not trace.product_types and self._accelerator.mixed_precision != "no":
             return "Low precision: unknown, because the trace shows no convolution or matrix product by name."
         if self._accelerator.mixed_precision == "no":
-            return "Low precision: none ran, and none was asked for. Try --mixed-precision bf16."
+            return f"Low precision: none ran, and none was asked for. Try --mixed-precision {best_low_precision()}."
         return "Low precision: none ran, though it was asked for. Call the Player, not a part of its network."
 
     def _limit(self, data_share: float, gpu_share: float) -> str:

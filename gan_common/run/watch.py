@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from accelerate import Accelerator
 
+from gan_common.machine import best_low_precision
 from gan_common.messages import UserError, some_of, warn
 from gan_common.processes import STOP_SIGNALS, from_all
 from gan_common.training import Player, Step
@@ -126,7 +127,8 @@ class Watch:
                     if scale < 1
                     else f"last {skips} gradients were not finite"
                 )
+                wider = "bf16" if best_low_precision() == "bf16" else "no"
                 raise UserError(
                     f"Stopped at step {step}: {name}'s {cause}. No such update reached the weights.\n"
-                    "Try a lower learning rate or gradient clipping, or --mixed-precision bf16 in place of fp16."
+                    f"Try a lower learning rate or gradient clipping, or --mixed-precision {wider} in place of fp16."
                 )

@@ -93,9 +93,9 @@ class WandbSettings:
     wandb_entity: str | None = option(None)
     """The team or user. By default WANDB_ENTITY, or your account's."""
     wandb_name: str | None = option(None)
-    """By default WANDB_NAME, or the run folder's name."""
+    """By default WANDB_NAME, or the script's or folder's name, the settings that you changed, and the seed."""
     wandb_group: str | None = option(None)
-    """By default WANDB_RUN_GROUP, or the script's name and the recipe's hash."""
+    """By default WANDB_RUN_GROUP, or the script's name and the experiment's hash, which all seeds share."""
     wandb_tags: tuple[str, ...] = option(())
     """By default WANDB_TAGS."""
     wandb_artifact: bool = option(False)

@@ -3,7 +3,8 @@
 They keep the plain layers' keys.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from gan_common.messages import UserError
 from gan_common.training.place import Place, current_place
 
 _TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
+_NUMBERS_IN_A_DRAW = 2**18  # on a GPU, small groups share a draw, because each draw is a launch
+
+Moments = tuple[Tensor, Tensor]  # means and variances, each groups x channels
 
 
 class GroupedBatchNorm(_BatchNorm):
@@ -26,7 +30,7 @@ class GroupedBatchNorm(_BatchNorm):
     """
 
     group_size: int
-    recorded: list[Tensor] | None = None  # a list while its player is learning
+    recorded: list[Moments] | None = None  # a list while its player is learning
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -44,39 +48,35 @@ class GroupedBatchNorm(_BatchNorm):
             raise UserError(_TRAIN_MODE.format("BatchNorm", "in an evaluation"))
         rows = self._rows_per_group(len(input), place)
         recorded = self.recorded if place is not None and place.learns else None
-        if len(input) % rows == 0 and (torch.compiler.is_compiling() or (input.is_cuda and len(input) > rows)):
+        launches_count = not (input.is_cpu or input.is_mps) and len(input) > rows
+        if len(input) % rows == 0 and (launches_count or torch.compiler.is_compiling()):
             return self._all_at_once(input, rows, recorded)
         return self._one_by_one(input, rows, recorded)
 
-    def move_towards(self, mean: Tensor, variance: Tensor) -> None:
-        """Update the running statistics as the plain layer does after a batch with these."""
-        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked += 1
-        weight = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean, weight)
-        self.running_var.lerp_(variance, weight)
-
-    def _one_by_one(self, input: Tensor, rows: int, recorded: list[Tensor] | None) -> Tensor:
-        outputs = []
-        for group in input.split(rows):
-            mean = variance = None
-            if recorded is not None and self.running_mean is not None:
-                moments = self.running_mean.new_zeros(1, 2, self.num_features)
-                recorded.append(moments)
-                mean, variance = moments[0, 0], moments[0, 1]  # with a momentum of 1, batch_norm writes them here
-            outputs.append(F.batch_norm(group, mean, variance, self.weight, self.bias, True, 1.0, self.eps))
+    def _one_by_one(self, input: Tensor, rows: int, recorded: list[Moments] | None) -> Tensor:
+        groups = input.split(rows) if len(input) > rows else [input]
+        moments: Iterable[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(groups)
+        if recorded is not None and self.running_mean is not None:
+            means, variances = self.running_mean.new_zeros(2, len(groups), self.num_features)
+            recorded.append((means, variances))
+            moments = zip(means, variances, strict=True)  # with a momentum of 1, batch_norm writes them here
+        outputs = [
+            F.batch_norm(group, mean, variance, self.weight, self.bias, True, 1.0, self.eps)
+            for group, (mean, variance) in zip(groups, moments, strict=True)
+        ]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _all_at_once(self, input: Tensor, rows: int, recorded: list[Tensor] | None) -> Tensor:
+    def _all_at_once(self, input: Tensor, rows: int, recorded: list[Moments] | None) -> Tensor:
         """Each group as one tall sample, for a few kernels however many there are. On a CPU the loop is faster."""
         channels_last, channels = input.movedim(1, -1), input.shape[1]
         tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
         if recorded is not None:
-            variance, mean = torch.var_mean(tall.detach(), (2, 3))
-            recorded.append(torch.stack([mean, variance], 1))
+            variances, means = torch.var_mean(tall.detach(), (2, 3))
+            recorded.append((means, variances))
         normalised = F.group_norm(tall, channels, self.weight, self.bias, self.eps)
-        output = normalised.movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
-        return output.to(input.dtype, copy=True)  # an in-place activation on a view has a costly backward pass
+        output = normalised.movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1).to(input.dtype)
+        # An in-place activation on a view has a costly backward pass. Nothing else reads this one's base.
+        return output if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(output, output.shape)
 
     def _rows_per_group(self, rows: int, place: Place | None) -> int:
         if place is None or place.is_inference:
@@ -137,13 +137,15 @@ def _keyed(
             f"{layer} got {len(input)} rows, which are not the samples of this micro-batch, so it can't key its "
             "draws. Keep samples on the first axis, and call the network once per tensor, not on a torch.cat."
         )
-    shape = (len(input) // len(place.groups), *sample_shape)
+    rows, groups = len(input) // len(place.groups), place.groups
+    together = 1 if input.is_cpu else max(_NUMBERS_IN_A_DRAW // max(rows * math.prod(sample_shape), 1), 1)
     call, generator = next(place.random_calls), torch.Generator(input.device)
-    groups = []
-    for group in place.groups:
-        generator.manual_seed(int(digest(*place.key, call, group)[:15], 16))
-        groups.append(draw(shape, generator=generator, dtype=torch.float32, device=input.device))
-    return torch.cat(groups)
+    shape, drawn = (together * rows, *sample_shape), []
+    for first in range(groups.start - groups.start % together, groups.stop, together):
+        generator.manual_seed(int(digest(*place.key, call, first)[:15], 16))
+        numbers = draw(shape, generator=generator, dtype=torch.float32, device=input.device)
+        drawn.append(numbers[max(groups.start - first, 0) * rows : (groups.stop - first) * rows])
+    return torch.cat(drawn) if len(drawn) > 1 else drawn[0]
 
 
 class GroupedBatchNorm1d(GroupedBatchNorm, nn.BatchNorm1d): ...

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from gan_common.machine import best_low_precision
 from gan_common.messages import UserError
 
 _FEWEST_PIECES = 8  # so that a small batch still serves 8 devices
@@ -101,7 +102,8 @@ class Layout:
         smaller_group = "a smaller --norm-group, " if self.group_size > 1 else ""
         return (
             f"A micro-batch is one group of {self.group_size} already, so the batch can't be split further.\n"
-            f"Try --mixed-precision bf16, or change the recipe: {smaller_group}smaller networks or images."
+            f"Try --mixed-precision {best_low_precision()}, or change the recipe: {smaller_group}smaller networks or "
+            "images."
         )
 
     def rows(self, batch_size: int, groups: range | None = None) -> slice:

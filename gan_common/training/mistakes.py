@@ -36,7 +36,9 @@ def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-def check_backward(turn: Turn, model: nn.Module, accelerator: Accelerator) -> None:
+def check_backward(turn: Turn, loss: Tensor, model: nn.Module, accelerator: Accelerator) -> None:
+    if loss.numel() != 1:
+        raise UserError(f"{turn.name}'s loss has the shape {tuple(loss.shape)}. Give backward() its .mean().")
     if turn.finished != turn.started - 1:
         raise UserError(
             f"Each micro-batch of {turn.name}'s turn needs exactly one backward(). Add penalties to the loss."

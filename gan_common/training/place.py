@@ -25,6 +25,7 @@ class Place:
     is_inference: bool = False  # then each sample is a group, of a chunk that is being evaluated
     micro: Any = None  # the micro-batch itself
     random_calls: Iterator[int] = field(default_factory=count, init=False)
+    weights: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)  # before and after a norm
     group_count: int = field(init=False)  # compiled layers read this, so that other groups need no recompiling
 
     def __post_init__(self) -> None:

@@ -147,14 +147,15 @@ class Player:
         turn, accelerator = self._game.turn, self._accelerator
         if turn is None or turn.name != self._name:
             raise UserError("backward() was called outside that player's turn. Put it inside `with player.turn(...)`.")
-        mistakes.check_backward(turn, self.model, accelerator)
+        mistakes.check_backward(turn, loss, self.model, accelerator)
         if turn.name not in self._game.has_played:
             require_logits_within(loss)
         is_exact = turn.batch.layout.is_exact
         # Accelerate divides by the number of micro-batches and DDP by the number of processes, as if all were equal.
         weight = turn.fraction if is_exact else turn.fraction * turn.length * accelerator.num_processes
         # 0 times a non-finite loss is NaN, which reaches every rank through the gradient and makes all of them skip.
-        accelerator.backward(self.updater.scaler.scale(loss * (weight + 0 * loss.detach())))
+        weight_or_nan = torch.rsub(loss.detach(), weight, alpha=0)
+        accelerator.backward(loss, gradient=self.updater.scaler.scale(weight_or_nan))
         turn.finished += 1
         if is_exact:
             turn.gradients.add(take_gradients(self.network))

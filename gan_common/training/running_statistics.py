@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from gan_common.training.layers import GroupedBatchNorm
+from gan_common.training.layers import GroupedBatchNorm, Moments
 from gan_common.training.layout import Layout
 from gan_common.training.sums import GlobalSum
 
-Measured = list[tuple[int, Tensor]]  # for each call: the layer's number, and groups x (mean, variance) x channels
+Measured = list[tuple[int, Moments]]  # for each call of a layer, with the layer's number
 
 
 class RunningStatistics:
@@ -35,7 +36,7 @@ class RunningStatistics:
             for layer, recorded in zip(self._layers, outer[1], strict=True):
                 layer.recorded = recorded
 
-    def collect(self, from_a_kept_pass: Sequence[tuple[int, Tensor]] = ()) -> None:
+    def collect(self, from_a_kept_pass: Sequence[tuple[int, Moments]] = ()) -> None:
         """Empty the layers' lists. A compiled layer would be compiled again for each length that its list has."""
         self._measured += from_a_kept_pass
         for number, layer in enumerate(self._layers):
@@ -54,17 +55,31 @@ class RunningStatistics:
         totals = means.total()
         layers = [self._layers[number] for number in totals]
         running = [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
-        target = torch.cat([each.flatten() for each in totals.values()])
-        target = target.where(target.isfinite(), torch.cat(running))  # an overflow must not stay for ever
-        targets = iter(target.split([len(each) for each in running]))
-        for layer in layers:
-            layer.move_towards(next(targets), next(targets))
+        counts = [layer.get_buffer("num_batches_tracked") for layer in layers]
+        gaps = torch.cat(list(totals.values())) - torch.cat(running)
+        gaps.nan_to_num_(0, 0, 0)  # an overflow must not stay for ever
+        torch._foreach_add_(counts, 1)
+        moves = gaps.split([2 * layer.num_features for layer in layers])
+        torch._foreach_mul_(moves, [1.0 if layer.momentum is None else layer.momentum for layer in layers])
+        for layer, move, count in zip(layers, moves, counts, strict=True):
+            if layer.momentum is None:  # then the statistics are the plain mean of all so far
+                move /= count
+        torch._foreach_add_(running, gaps.split([len(each) for each in running]))
 
     def _weighted_means(self, measured: Measured, weight: float) -> dict[int, Tensor]:
-        calls: dict[int, list[Tensor]] = defaultdict(list)
+        """Each layer's means and then its variances. Layers that were called alike are averaged in one operation."""
+        calls: dict[int, list[Moments]] = defaultdict(list)
         for number, moments in measured:
             calls[number].append(moments)
-        return {
-            number: weight * torch.cat(each).mean(0, dtype=self._layers[number].get_buffer("running_mean").dtype)
-            for number, each in calls.items()
-        }
+        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for number, own in calls.items():
+            alike[tuple(len(means) for means, _ in own)].append(number)
+        averages, dtype = {}, self._layers[0].get_buffer("running_mean").dtype
+        for numbers in alike.values():
+            tables = [torch.cat(list(chain(*call)), 1) for call in zip(*map(calls.__getitem__, numbers), strict=True)]
+            average = (torch.cat(tables) if len(tables) > 1 else tables[0]).mean(0, dtype=dtype)
+            parts = (average if weight == 1 else weight * average).split(
+                [2 * self._layers[number].num_features for number in numbers]
+            )
+            averages.update(zip(numbers, parts, strict=True))
+        return averages

@@ -1,12 +1,58 @@
 """Spectral norm that iterates once per update, not once per forward pass, in both of torch's forms."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
+
+from gan_common.training.place import current_place
+
+
+class HeldSpectralNorm(_SpectralNorm):
+    """Its vectors stand still between updates, so all the passes over a micro-batch share one normalised weight."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        place = current_place()
+        if place is None or self.n_power_iterations or torch.compiler.is_compiling():
+            return super().forward(weight)
+        key = self, weight.requires_grad and torch.is_grad_enabled()
+        if key not in place.weights or place.weights[key][0] is not weight:
+            with torch.autocast(weight.device.type, enabled=False):
+                place.weights[key] = weight, _Normalised.apply(weight, self)
+        return place.weights[key][1]
+
+    def singular_value(self, weight: Tensor) -> Tensor:
+        return self._u @ (self._reshape_weight_to_matrix(weight) @ self._v)
+
+    def outer_factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The two vectors, shaped so that their product is the singular value's gradient."""
+        others = weight.movedim(self.dim, 0).shape[1:]
+        return self._u.view(-1, *[1] * len(others)).movedim(0, self.dim), self._v.view(others).unsqueeze(self.dim)
+
+    def iterate(self, weight: Tensor, iterations: int) -> None:
+        matrix = self._reshape_weight_to_matrix(weight)
+        for _ in range(iterations):
+            torch.div(left := matrix @ self._v, left.norm(), out=self._u)
+            torch.div(right := matrix.T @ self._u, right.norm(), out=self._v)
+
+
+class _Normalised(torch.autograd.Function):
+    """It has half the operations of autograd's backward pass, and frees nothing, so any number of passes may use it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, norm: HeldSpectralNorm) -> Tensor:
+        ctx.weight, ctx.norm, ctx.sigma = weight, norm, norm.singular_value(weight)
+        return weight / ctx.sigma
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        sigma = ctx.norm.singular_value(ctx.weight) if torch.is_grad_enabled() else ctx.sigma  # for a second derivative
+        (u, v), scaled = ctx.norm.outer_factors(ctx.weight), gradient / sigma
+        return torch.addcmul(scaled, u * ((scaled * ctx.weight).sum() / sigma), v, value=-1), None
 
 
 def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, _SpectralNorm | SpectralNorm]]:
@@ -24,6 +70,8 @@ def hold_spectral_norms(network: nn.Module) -> int:
     for module, norm in live:
         if isinstance(norm, SpectralNorm):  # the older form starts from random vectors
             _iterate(module, norm, 15)
+        elif type(norm) is _SpectralNorm:
+            norm.__class__ = HeldSpectralNorm
         norm.n_power_iterations = 0
     return len(live)
 
@@ -45,6 +93,8 @@ def _iterate(module: nn.Module, norm: _SpectralNorm | SpectralNorm, iterations: 
     usual, norm.n_power_iterations = norm.n_power_iterations, iterations
     if isinstance(norm, SpectralNorm):
         norm.compute_weight(module, do_power_iteration=True)
-    else:
+    elif isinstance(norm, HeldSpectralNorm) and next(module.children()) is norm:
+        norm.iterate(module.get_parameter("original"), iterations)
+    else:  # it follows another parametrisation
         module()
     norm.n_power_iterations = usual

@@ -1,6 +1,7 @@
 """From a finished gradient to new weights: unscale, clip, and step or skip, without waiting for the device."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -44,7 +45,7 @@ class Updater:
         if self._max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self._max_norm, norm)
         # Every rank holds the same summed gradient, so all of them skip together.
-        skip = ~norm.isfinite()
+        skip = ~(norm < math.inf)  # NaN compares false
         with self._rates_times(rate_factor):
             if getattr(self.optimizer, "_step_supports_amp_scaling", False) and not skip.is_mps:
                 vars(self.optimizer)["found_inf"] = skip.float()  # fused optimizers read this on the device, not on MPS
@@ -53,7 +54,7 @@ class Updater:
                 self.optimizer.step()
         self.scaler.update()
         self.skipped += skip
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skip
+        self.skipped_in_a_row = torch.addcmul(skip, skip, self.skipped_in_a_row)
         return norm
 
     def report(self) -> dict[str, float]:

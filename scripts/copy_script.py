@@ -10,10 +10,18 @@ import tyro
 
 from gan_common import UserError, plain_errors
 
+Template = Literal[
+    "train_minimal",
+    "train_dcgan",
+    "train_cgan",
+    "train_pix2pix",
+    "train_cyclegan",
+    "train_autoencoder",
+    "train_domain_adaptation",
+]
 
-def main(
-    name: Literal["train_minimal", "train_dcgan", "train_cgan", "train_domain_adaptation"], to: Path = Path(), /
-) -> None:
+
+def main(name: Template, to: Path = Path(), /) -> None:
     """Copy a training script, to edit it.
 
     Args:

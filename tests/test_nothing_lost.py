@@ -85,7 +85,9 @@ def assert_continues_as_if_nothing_had_happened(interval):
 
 
 @pytest.mark.parametrize(("name", "interval"), [("SIGTERM", "2"), ("SIGINT", "9"), ("SIGHUP", "9")])
-def test_a_signal_in_a_score_saves_and_the_next_launch_takes_the_score(name, interval, capsys):
+def test_a_signal_in_a_score_saves_and_the_next_launch_takes_the_score(name, interval, capsys, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup it would be ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     with pytest.raises(SystemExit, match=str(128 + getattr(signal, name))):
         in_this_process(name, "run", interval)
     assert "Stopped and saved after step 2" in capsys.readouterr().out

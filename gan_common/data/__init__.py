@@ -4,19 +4,25 @@ from gan_common.data.domains import Domains, DomainSettings, Part, load_domains
 from gan_common.data.image_set import ImageSet
 from gan_common.data.load import DataSettings, load_images
 from gan_common.data.own_dataset import dataset_stream
+from gan_common.data.pairs import PairSettings
 from gan_common.data.serving import array_stream, image_stream
 from gan_common.data.sources.names import matching_name
+from gan_common.data.translation import Crops, load_crops, load_pairs
 
 __all__ = [
+    "Crops",
     "DataSettings",
     "DomainSettings",
     "Domains",
     "ImageSet",
+    "PairSettings",
     "Part",
     "array_stream",
     "dataset_stream",
     "image_stream",
+    "load_crops",
     "load_domains",
     "load_images",
+    "load_pairs",
     "matching_name",
 ]

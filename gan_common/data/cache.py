@@ -28,7 +28,7 @@ from gan_common.data.sources.names import (
 )
 from gan_common.data.sources.trees import Stamp, stamp
 from gan_common.files import cache_folder, digest
-from gan_common.messages import UserError, say
+from gan_common.messages import UserError, say, some_of
 
 # Raise this when the same files would give other pixels or labels. Entries of other versions are rebuilt.
 _FORMAT_VERSION = 2
@@ -53,12 +53,19 @@ class Entry:
     def unlabelled(self) -> list[str]:
         return [name for name, label in zip(self.names, self.labels, strict=True) if label < 0]
 
+    def remarks(self) -> list[str]:
+        """What was left out or chosen, for a summary."""
+        left_out = f"left out {len(self.unreadable):,} unreadable: {some_of(self.unreadable, 50)}"
+        return [left_out, *self.notes] if self.unreadable else self.notes
+
 
 def cached_images(
     name: str, source: Source, selection: Selection, size: Size, channels: int | None, max_unreadable: float
 ) -> tuple[np.ndarray, np.ndarray | None, Entry]:
     """The images and any embeddings, mapped from disk, and what else is known of them."""
-    folder = cache_folder("images") / digest(str(source.path or name), asdict(selection), size, channels)
+    folder = cache_folder("images") / digest(
+        str(source.path or name), asdict(selection), size, channels, *source.variant
+    )
     identity = digest(_FORMAT_VERSION, readable_formats(), source.identity)
     limit_in_bytes()  # a mistyped limit is refused before any work
     with _holding(folder, name):

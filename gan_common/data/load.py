@@ -12,7 +12,7 @@ from gan_common.data.cache import Entry, cached_images
 from gan_common.data.decoding import require_readable
 from gan_common.data.image_set import ImageSet
 from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import Selection
+from gan_common.data.sources.listing import Selection, Source
 from gan_common.data.sources.names import valid_text
 from gan_common.limits import Limits
 from gan_common.messages import UserError, say, some_of
@@ -67,9 +67,21 @@ def load_images(
             f"Images need a size above 0, as one number or (height, width), and 1 or 3 channels, not {size} and "
             f"{settings.channels}."
         )
-    size = (int(shape[0]), int(shape[1]))
+    selection = selection_for(settings, embedding_column=embedding_column, prefer_test=prefer_test)
+    found = find_source(name, selection)
+    data, entry = decode_source(name, found, selection, (int(shape[0]), int(shape[1])), settings)
+    labels = np.array(entry.labels, dtype=np.int64)
+    say(_summary(name, entry, labels))
+    if min_classes:
+        _require_labels(name, entry, labels, min_classes)
+    return data
+
+
+def selection_for(
+    settings: DataSettings, *, embedding_column: str | None = None, prefer_test: bool = False
+) -> Selection:
     _require_known(settings.encoding)
-    selection = Selection(
+    return Selection(
         settings.split,
         settings.data_config,
         settings.image_column,
@@ -79,23 +91,16 @@ def load_images(
         settings.label_file,
         settings.encoding,
     )
-    found = find_source(name, selection)
+
+
+def decode_source(
+    name: str, found: Source, selection: Selection, size: tuple[int, int], settings: DataSettings
+) -> tuple[ImageSet, Entry]:
     images, embeddings, entry = cached_images(name, found, selection, size, settings.channels, settings.max_unreadable)
     require_readable(entry.unreadable, len(images) + len(entry.unreadable), settings.max_unreadable)
-    labels = np.array(entry.labels, dtype=np.int64)
-    say(_summary(name, entry, labels))
-    if min_classes:
-        _require_labels(name, entry, labels, min_classes)
-    return ImageSet(
-        images,
-        labels if entry.classes else None,
-        entry.classes,
-        embeddings,
-        entry.names,
-        entry.fingerprint,
-        [found.path] if found.path else [],
-        name,
-    )
+    labels = np.array(entry.labels, dtype=np.int64) if entry.classes else None
+    paths = [found.path] if found.path else []
+    return ImageSet(images, labels, entry.classes, embeddings, entry.names, entry.fingerprint, paths, name), entry
 
 
 def stored_size(source: str) -> int:
@@ -134,9 +139,7 @@ def _summary(name: str, entry: Entry, labels: np.ndarray) -> str:
         lines.append("no labels")
     if entry.embedding_dim:
         lines.append(f"embeddings of {entry.embedding_dim} numbers")
-    if entry.unreadable:
-        lines.append(f"left out {len(entry.unreadable):,} unreadable: {some_of(entry.unreadable, 50)}")
-    return valid_text("\n  ".join(lines + entry.label_notes + entry.notes))
+    return valid_text("\n  ".join(lines + entry.label_notes + entry.remarks()))
 
 
 def _require_labels(name: str, entry: Entry, labels: np.ndarray, min_classes: int) -> None:

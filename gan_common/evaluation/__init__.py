@@ -7,6 +7,7 @@ from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import fixed_subset
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
+from gan_common.evaluation.translation import TranslationEvaluator
 from gan_common.evaluation.validation import validate
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "FixedInputs",
     "FrechetResult",
     "FrechetScore",
+    "TranslationEvaluator",
     "check_scoring",
     "feature_distance",
     "fixed_subset",

@@ -1,5 +1,6 @@
 """Networks in plain PyTorch. They know nothing of runs or processes."""
 
+from gan_common.models.autoencoder import Autoencoder, Codebook, Reconstruction
 from gan_common.models.build import NetworkSettings, build_networks
 from gan_common.models.classifier import Backbone, Classifier, DomainDiscriminator
 from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
@@ -7,20 +8,28 @@ from gan_common.models.projected import ProjectedDiscriminator, SkipGenerator
 from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
 from gan_common.models.sngan import SNGANDiscriminator, SNGANGenerator
 from gan_common.models.stages import ResNetStages
+from gan_common.models.translation import Both, PatchDiscriminator, ResidualTranslator, UNet
 
 __all__ = [
+    "Autoencoder",
     "Backbone",
+    "Both",
     "Classifier",
+    "Codebook",
     "DCGANDiscriminator",
     "DCGANGenerator",
     "DomainDiscriminator",
     "NetworkSettings",
+    "PatchDiscriminator",
     "ProjectedDiscriminator",
     "R3GANDiscriminator",
     "R3GANGenerator",
+    "Reconstruction",
     "ResNetStages",
+    "ResidualTranslator",
     "SNGANDiscriminator",
     "SNGANGenerator",
     "SkipGenerator",
+    "UNet",
     "build_networks",
 ]

@@ -35,8 +35,10 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
     if "latent_dim" in arguments:
         is_conditional = arguments["classes"] or arguments["embedding_dim"]
         lines += ["tags: [gan]"] + ["pipeline_tag: unconditional-image-generation"] * (not is_conditional)
-    elif arguments:
+    elif "classes" in arguments:
         lines += ["tags: [domain-adaptation]", "pipeline_tag: image-classification"]
+    elif arguments:
+        lines += ["tags: [gan]", "pipeline_tag: image-to-image"]
     heading = "\n".join([*lines, "---", "", f"# {description['architecture']}", ""])
     lines = ["", f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
     if needs_own_code:
@@ -60,6 +62,8 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> str:
 def _use(arguments: dict[str, Any]) -> str:
     if not arguments:
         return "network = model.network  # the plain module, in eval mode"
+    if "classes" not in arguments:
+        return "result = model.translate(picture)  # both are Pillow's"
     if "latent_dim" not in arguments:
         return "logits, features = model.network(images)  # N x C x H x W, in [-1, 1]"
     condition = (

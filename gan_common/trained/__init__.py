@@ -4,5 +4,15 @@ from gan_common.trained.comparing import compare_runs
 from gan_common.trained.model import TrainedModel
 from gan_common.trained.samples import SampleSettings, write_samples
 from gan_common.trained.scoring import ScoreSettings, score
+from gan_common.trained.translating import TranslateSettings, write_translations
 
-__all__ = ["SampleSettings", "ScoreSettings", "TrainedModel", "compare_runs", "score", "write_samples"]
+__all__ = [
+    "SampleSettings",
+    "ScoreSettings",
+    "TrainedModel",
+    "TranslateSettings",
+    "compare_runs",
+    "score",
+    "write_samples",
+    "write_translations",
+]

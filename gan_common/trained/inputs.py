@@ -30,6 +30,8 @@ class GeneratorInputs:
     @classmethod
     def of(cls, folder: Path, description: dict[str, Any]) -> "GeneratorInputs":
         arguments = description["arguments"] or {}
+        if arguments and "classes" not in arguments:
+            raise UserError(f"{folder} holds a network that turns images into images. Use translate.py with it.")
         if arguments and "latent_dim" not in arguments:
             raise UserError(f"{folder} holds a classifier, which makes no images. Use predict.py with it.")
         args = tensors_in((description["signature"] or {}).get("args", []))

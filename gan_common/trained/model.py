@@ -11,14 +11,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
+from gan_common.data.pairs import as_input, as_picture
+from gan_common.data.pixels import to_pixels
 from gan_common.data.serving import to_unit_range
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.files import write_new
-from gan_common.messages import UserError, first_line
+from gan_common.messages import UserError, first_line, is_out_of_memory, warn
 from gan_common.storage.export import EXPORT_FILES, find_export, load_export, signature_of_ours
 from gan_common.storage.own_network import OwnNetwork
 from gan_common.trained.inputs import GeneratorInputs, classes_of
@@ -164,6 +166,44 @@ class TrainedModel:
         points = self._noises([(seed, number), *((seed, number, stop) for stop in range(1, stops))])
         paths = [_loop(each, frames, noise) for each, noise in zip(points, self.inputs.noises, strict=True)]
         return self._pictures(paths, conditions, [number] * (stops * frames), seed)
+
+    def translate(self, picture: Image.Image) -> Image.Image:
+        """What a network from images to images makes of a picture, at the picture's own size if the network allows.
+
+        A network that learned super-resolution makes it 4 times larger.
+
+        Args:
+            picture: Of any mode.
+        """
+        match self.config["signature"]:
+            case {"args": [{"shape": [1 | 3 as channels, height, width], "dtype": "float"} as first, *_]}:
+                takes_images = "noise" not in first and "classes" not in (self.config["arguments"] or {})
+            case _:
+                takes_images = False
+        if not takes_images:
+            raise UserError(
+                f"{self.folder} holds a {self.config['architecture']}, which does not turn images into images. Use "
+                "sample.py with a generator, and predict.py with a classifier."
+            )
+        upright = ImageOps.exif_transpose(picture)
+        plain = as_picture(to_pixels(upright, (upright.height, upright.width), channels))
+        picture = as_input(plain, self.config["recipe"].get("make_input"))
+        try:
+            return self._translated(picture, (picture.height, picture.width), channels)
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise UserError(f"An image of {picture.size} px does not fit in memory. Pass --image-size.") from error
+        warn(
+            f"This network does not take every size. The others are cropped and resized to {width} x {height}.",
+            once=True,
+        )
+        return self._translated(picture, (height, width), channels)
+
+    def _translated(self, picture: Image.Image, size: tuple[int, int], channels: int) -> Image.Image:
+        pixels = torch.tensor(to_pixels(picture, size, channels))[None]
+        weight = next(self.network.parameters())
+        with repeatable(weight.device, "translate"):  # for noise inside the network
+            return as_picture(self.pixels([to_unit_range(pixels).to(weight)])[0].cpu().numpy())
 
     @property
     def image_shape(self) -> tuple[Literal[1, 3], int, int]:

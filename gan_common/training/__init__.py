@@ -5,6 +5,7 @@ from gan_common.training.conversion import layout_safe
 from gan_common.training.ema import EMA
 from gan_common.training.layers import KeyedNoise
 from gan_common.training.player import Player
+from gan_common.training.pool import HistoryPool
 from gan_common.training.schedules import ScheduleName, lr_schedule
 from gan_common.training.signature import generate
 from gan_common.training.step import Step
@@ -14,6 +15,7 @@ __all__ = [
     "EMA",
     "Batch",
     "Draw",
+    "HistoryPool",
     "KeyedNoise",
     "MicroBatch",
     "Player",

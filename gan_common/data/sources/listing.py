@@ -54,6 +54,7 @@ class Source:
     identity: object
     read: Callable[[], Listing]
     path: Path | None = None
+    variant: tuple[str | None, ...] = ()  # tells apart the sources that are made from the same files
 
 
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:

@@ -1,0 +1,151 @@
+"""Pairs of an input and an output. Each is decoded as one picture, with the two side by side, so none comes apart."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from gan_common.data.load import DataSettings
+from gan_common.data.pixels import Size, to_pixels
+from gan_common.data.sources.finding import find_source
+from gan_common.data.sources.listing import Item, Listing, Selection, Source
+from gan_common.data.sources.names import matching_name
+from gan_common.data.sources.splits import split_name
+from gan_common.messages import UserError
+
+Opener = Callable[[], Image.Image]
+Pair = tuple[str, Opener, Opener]  # a name, the input and the output
+
+ENLARGEMENT = 4
+_HALVES = {"left", "right"}
+_SAME_SHAPE = 0.03  # the share by which the proportions of an input and its output may differ, through rounding
+
+
+@dataclass(kw_only=True)
+class PairSettings(DataSettings):
+    """Where a source has its inputs and outputs."""
+
+    input_column: str | None = None
+    """The inputs: a column, a folder whose files match the outputs' by name, or left or right for half a picture."""
+    output_column: str | None = None
+    """The outputs, in the same way."""
+    make_input: Literal["grey", "small"] | None = None
+    """Make each input from its output: grey to learn colourising, or 4 times smaller to learn super-resolution."""
+
+
+def paired_source(name: str, selection: Selection, settings: PairSettings, size: Size) -> Source:
+    """A source of pictures that hold an input of `size` on the left, and its output on the right."""
+    columns = [each for each in (settings.input_column, settings.output_column) if each]
+    if len(set(columns)) != (0 if settings.make_input else 2):
+        raise UserError(
+            "Say where the pairs are, in one of these ways:\n"
+            "  --input-column A --output-column B           two columns, or two folders with matching names\n"
+            "  --input-column left --output-column right    the halves of each picture, in either order\n"
+            "  --make-input grey, or --make-input small     to make the inputs from ordinary pictures"
+        )
+    found = find_source(name, selection)
+
+    def read() -> Listing:
+        listings, count, pairs = _find_pairs(name, found, selection, columns)
+        joined = Listing(count, [], notes=listings[0].notes)
+
+        def items() -> Iterator[Item]:
+            for title, *openers in pairs:
+                yield Item(title, partial(_side_by_side, *openers, settings, size))
+            joined.outside_files += [each for listing in listings for each in listing.outside_files]
+
+        joined.items = items()
+        return joined
+
+    return replace(found, read=read, variant=(*columns, settings.make_input))
+
+
+def as_input(image: Image.Image, make_input: str | None) -> Image.Image:
+    """A picture that a network was trained to take, from one that a user has: grey, or small and to be enlarged."""
+    if make_input == "small":
+        return image.resize((ENLARGEMENT * image.width, ENLARGEMENT * image.height), Image.Resampling.BICUBIC)
+    return image.convert("L").convert(image.mode) if make_input == "grey" else image
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+def _find_pairs(
+    name: str, found: Source, selection: Selection, columns: list[str]
+) -> tuple[list[Listing], int, Iterator[Pair]]:
+    if not columns:
+        listing = found.read()
+        return [listing], listing.count, ((item.name, item.open, item.open) for item in listing.items)
+    if set(columns) == _HALVES:
+        listing, (input_side, output_side) = found.read(), columns
+        pairs = (
+            (item.name, partial(_half, item, input_side), partial(_half, item, output_side)) for item in listing.items
+        )
+        return [listing], listing.count, pairs
+    try:
+        listing = found.read()
+    except UserError:  # a table with several image columns. If it is anything else, reading a column says so too.
+        listing = Listing(0, [])
+    if isinstance(listing.items, list) and (by_name := _matched_by_name(listing.items, columns)):
+        return [listing], len(by_name), iter(by_name)
+    try:
+        inputs, outputs = (find_source(name, replace(selection, image_column=each)).read() for each in columns)
+    except UserError as error:
+        problem = str(error).replace("--image-column", "--input-column or --output-column")
+        raise UserError(f"{name} has no folders or columns called {' and '.join(columns)}.\n{problem}") from error
+    rows = zip(inputs.items, outputs.items, strict=True)
+    return [inputs, outputs], inputs.count, ((first.name, first.open, second.open) for first, second in rows)
+
+
+def _matched_by_name(items: list[Item], folders: list[str]) -> list[Pair]:
+    """Files are partners if their paths differ only in the folder's name and the suffix. trainA counts as A."""
+    sides: dict[str, dict[str, list[Item]]] = defaultdict(lambda: {folder: [] for folder in folders})
+    for item in items:
+        *parents, stem = PurePosixPath(item.name).with_suffix("").parts
+        for level, parent in enumerate(parents):
+            split = split_name(parent)
+            if (folder := split.rest if split and parent not in folders else parent) in folders:
+                sides[matching_name("/".join([*parents[:level], *parents[level + 1 :], stem]))][folder].append(item)
+                break
+    return [_pair(partners) for partners in sides.values()]
+
+
+def _pair(partners: dict[str, list[Item]]) -> Pair:
+    """One that is not whole fails when it is opened, so that it is named and counted like any unreadable image."""
+    inputs, outputs = partners.values()
+    if len(inputs) == len(outputs) == 1:
+        return inputs[0].name, inputs[0].open, outputs[0].open
+    folder, found = next((folder, each) for folder, each in partners.items() if len(each) != 1)
+
+    def fail() -> Image.Image:
+        raise ValueError(f"{folder} has {len(found) or 'no'} files of that name")
+
+    return (inputs or outputs)[0].name, fail, fail
+
+
+def _half(item: Item, side: str) -> Image.Image:
+    with item.open() as stored:
+        image = ImageOps.exif_transpose(stored)
+    middle = image.width // 2
+    left = 0 if side == "left" else image.width - middle
+    return image.crop((left, 0, left + middle, image.height))
+
+
+def _side_by_side(open_input: Opener, open_output: Opener, settings: PairSettings, size: Size) -> Image.Image:
+    with open_input() as first, open_output() as second:
+        input, output = (to_pixels(each, size, settings.channels) for each in (first, second))
+        proportions = [each.width / each.height for each in (first, second)]  # now that both are upright
+    if abs(proportions[0] / proportions[1] - 1) > _SAME_SHAPE:
+        raise ValueError("the input is {:.2f} times as wide as it is high, and the output {:.2f}".format(*proportions))
+    if settings.make_input:
+        picture = as_picture(input)
+        if settings.make_input == "small":
+            picture = picture.resize([side // ENLARGEMENT for side in picture.size], Image.Resampling.BICUBIC)
+        input = to_pixels(as_input(picture, settings.make_input), size, len(output))
+    return as_picture(np.concatenate(np.broadcast_arrays(input, output), axis=2))

@@ -1,0 +1,138 @@
+"""Networks from images to images, and the discriminator that judges their patches."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gan_common.models.parts import Rebuildable
+
+_WIDEST = 8  # times the width
+_LAYERS_WITH_DROPOUT = 3
+
+
+class UNet(Rebuildable):
+    """The generator of pix2pix (Isola et al. 2017). It turns images in [-1, 1], of any size, into others of that size.
+
+    Args:
+        image_size: The side of the images that it trains on. It halves them until they are 2 or 3 px.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+    """
+
+    def __init__(self, image_size: int = 256, channels: int = 3, width: int = 64) -> None:
+        super().__init__()
+        widths = [width * min(2**level, _WIDEST) for level in range(image_size.bit_length() - 2)]
+        self.down = nn.ModuleList([nn.Sequential(nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2))])
+        self.up = nn.ModuleList()
+        for narrow, wide in pairwise(widths):
+            self.down.append(_normalised(nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)))
+        for level, (wide, narrow) in enumerate(pairwise(reversed(widths))):
+            inputs = 2 * wide if level else wide  # all but the innermost also get the way down's features
+            layers = _normalised(nn.ConvTranspose2d(inputs, narrow, 4, 2, 1, bias=False), nn.ReLU())
+            self.up.append(layers.append(nn.Dropout(0.5)) if level < _LAYERS_WITH_DROPOUT else layers)
+        self.to_image = nn.Sequential(nn.ConvTranspose2d(2 * width, channels, 4, 2, 1), nn.Tanh())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return at_any_size(self._translate, images, 2 ** len(self.down))
+
+    def _translate(self, features: Tensor) -> Tensor:
+        skips = []
+        for layer in self.down:
+            features = layer(features)
+            skips.append(features)
+        for layer, skip in zip(self.up, reversed(skips[:-1]), strict=True):
+            features = torch.cat([layer(features), skip], 1)
+        return self.to_image(features)
+
+
+class ResidualTranslator(Rebuildable):
+    """The generator of CycleGAN (Zhu et al. 2017). It turns images in [-1, 1], of any size, into others of that size.
+
+    Args:
+        image_size: The side of the images that it trains on.
+        channels: 1 for grey and 3 for colour.
+        width: The number of channels next to the image.
+        blocks: The number of residual blocks, which work at a quarter of the size.
+    """
+
+    def __init__(self, image_size: int = 256, channels: int = 3, width: int = 64, blocks: int = 9) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            _normalised(nn.Conv2d(channels, width, 7, padding=3, bias=False), nn.ReLU()),
+            _normalised(nn.Conv2d(width, 2 * width, 3, 2, 1, bias=False), nn.ReLU()),
+            _normalised(nn.Conv2d(2 * width, 4 * width, 3, 2, 1, bias=False), nn.ReLU()),
+            *(_Residual(4 * width) for _ in range(blocks)),
+            _normalised(nn.ConvTranspose2d(4 * width, 2 * width, 4, 2, 1, bias=False), nn.ReLU()),
+            _normalised(nn.ConvTranspose2d(2 * width, width, 4, 2, 1, bias=False), nn.ReLU()),
+            nn.Conv2d(width, channels, 3, padding=1),
+            nn.Tanh(),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return at_any_size(self.main, images, 4)
+
+
+class PatchDiscriminator(nn.Sequential):
+    """Images to a map of logits, N x 1 x H x W, each for one patch (Isola et al. 2017).
+
+    Args:
+        image_size: The side of the images. A patch is 70 px, or 34 px in images below 128.
+        channels: Of its input. To judge pairs, give it both images, joined along the channels.
+        width: The number of channels next to the image.
+    """
+
+    def __init__(self, image_size: int = 256, channels: int = 3, width: int = 64) -> None:
+        layers: list[nn.Module] = [nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2)]
+        for stride in (2, 2, 1) if image_size >= 128 else (2, 1):
+            layers.append(_normalised(nn.Conv2d(width, 2 * width, 4, stride, 1, bias=False), nn.LeakyReLU(0.2)))
+            width *= 2
+        super().__init__(*layers, nn.Conv2d(width, 1, 4, 1, 1))
+
+
+class Both(nn.Module):
+    """Two networks that learn together as one player. `both(x, y)` is `(first(x), second(y))`.
+
+    Args:
+        first: One network.
+        second: The other.
+    """
+
+    def __init__(self, first: nn.Module, second: nn.Module) -> None:
+        super().__init__()
+        self.first = first
+        """As it was given."""
+        self.second = second
+        """As it was given."""
+
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Any, Any]:
+        return self.first(x), self.second(y)
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        convolutions = (nn.Conv2d(channels, channels, 3, padding=1, bias=False) for _ in range(2))
+        super().__init__(*map(_normalised, convolutions, (nn.ReLU(), nn.Identity())))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def at_any_size(translate: Callable[[Tensor], Tensor], images: Tensor, multiple: int) -> Tensor:
+    """For a network that takes multiples of a size: repeat the images' edges, and cut them off again afterwards."""
+    padded = padded_to_a_multiple(images, multiple)
+    return translate(padded) if padded is images else translate(padded)[:, :, : images.shape[2], : images.shape[3]]
+
+
+def padded_to_a_multiple(images: Tensor, multiple: int) -> Tensor:
+    """And to twice that at least, because the normalisation of a single pixel is undefined."""
+    below, right = (max(-side % multiple, 2 * multiple - side) for side in images.shape[2:])
+    return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
+
+
+def _normalised(convolution: nn.Conv2d | nn.ConvTranspose2d, activation: nn.Module) -> nn.Sequential:
+    """With instance norm, which looks at one image, so that a batch can be split anywhere."""
+    return nn.Sequential(convolution, nn.GroupNorm(convolution.out_channels, convolution.out_channels), activation)

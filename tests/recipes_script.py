@@ -11,7 +11,7 @@ from torch import nn
 from gan_common.data import dataset_stream
 from gan_common.losses import AdversarialLoss
 from gan_common.run import Run, RunSettings, accelerator_options, parse_settings
-from gan_common.training import Player, layout_safe, normal, positions
+from gan_common.training import HistoryPool, Player, layout_safe, normal, positions
 
 _names = {"__name__": "recipes"}
 exec(
@@ -49,7 +49,7 @@ def main(cfg):
         Player(layout_safe(each, 2), torch.optim.Adam(each.parameters(), 0.05), accelerator)
         for each in (generator, discriminator, segmenter())
     )
-    pool, loss, pairs = recipes.HistoryPool(6), AdversarialLoss(), dataset_stream(Masks(), workers=0)
+    pool, loss, pairs = HistoryPool(6), AdversarialLoss(), dataset_stream(Masks(), workers=0)
     run.track(G=G, D=D, T=T, pool=pool)
     for step in run.steps():
         batch = step.batch(real=normal(3, 4, 4), z=normal(5), place=positions(), pairs=pairs)

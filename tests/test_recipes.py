@@ -10,7 +10,7 @@ import recipes_script
 from gan_common.checking import check_layout
 from gan_common.data import dataset_stream
 from gan_common.run import load_export
-from gan_common.training import KeyedNoise, keyed_rng
+from gan_common.training import KeyedNoise
 from recipes_script import Masks, recipes, segmenter
 from support import metrics, train
 from toy import toy
@@ -61,10 +61,3 @@ def test_keyed_noise_is_normal_and_new_for_each_call_sample_and_step():
     rows = torch.cat(drawn)
     assert len(rows.unique(dim=0)) == 48
     assert (rows.mean().item(), rows.std().item()) == pytest.approx((0, 1), abs=0.02)
-
-
-def test_the_pool_loses_no_fake_and_gives_old_ones_half_of_the_time():
-    pool, fakes = recipes.HistoryPool(10), torch.arange(1010.0)[:, None]
-    given = pool.exchange(fakes, keyed_rng(0))
-    assert sorted(torch.cat([given[10:], torch.stack(pool.images)]).flatten().tolist()) == fakes.flatten().tolist()
-    assert (given[10:] < fakes[10:]).float().mean() == pytest.approx(0.5, abs=0.05)

@@ -27,7 +27,8 @@ class ResNetStages(nn.Module):
 
     def __init__(self, alternative: str = "train without it") -> None:
         super().__init__()
-        with torch.device("cpu"):  # also while sizes are checked on the meta device, which is before any decoding
+        # On the CPU even while sizes are checked on the meta device, so that missing weights are the first complaint.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             pretrained = ResNetFeatures("resnet18")
             pretrained.load_pretrained(alternative)
         resnet = pretrained.resnet

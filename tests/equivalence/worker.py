@@ -12,10 +12,13 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from equivalence import adaptation, cgan, dcgan, edited, own
+from equivalence import adaptation, autoencoder, cgan, cyclegan, dcgan, edited, own, pix2pix
 from support import train
 
-SCRIPTS = {"dcgan": dcgan, "cgan": cgan, "adaptation": adaptation, "edited": edited, "own": own}
+SCRIPTS = {
+    module.__name__.removeprefix("equivalence."): module
+    for module in (dcgan, cgan, adaptation, pix2pix, cyclegan, autoencoder, edited, own)
+}
 CASES = [f"{name}/{case}" for name, script in SCRIPTS.items() for case in script.CASES]
 
 
@@ -36,7 +39,7 @@ def main(output, pictures, *accumulations):
 
     register_optimizer_step_pre_hook(record)
     for accumulation in accumulations:
-        for case in [os.environ["ONLY_CASE"]] if os.environ.get("ONLY_CASE") else CASES:
+        for case in os.environ.get("ONLY_CASE", "").split() or CASES:
             script, flags = script_and_flags(case, pictures)
             run = Path(output) / accumulation / case
             train(script, f"{flags} --accumulation-steps {accumulation} --output-dir {run}")

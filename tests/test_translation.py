@@ -1,0 +1,252 @@
+"""The three translation scripts as a user meets them. Their updates are among the equivalence tests."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import train_autoencoder
+import train_cyclegan
+import train_dcgan
+import train_pix2pix
+import translate
+from gan_common import UserError
+from gan_common.data import DataSettings, PairSettings, load_crops, load_pairs
+from gan_common.models import Autoencoder, ResidualTranslator, UNet
+from gan_common.run import load_export
+from gan_common.trained import TrainedModel, TranslateSettings, write_translations
+from gan_common.training import Draw, HistoryPool, keyed_rng
+from gan_common.training.layout import Layout
+from support import QUIET, TINY, assert_identical, last_checkpoint, metrics, train, write_images
+from toy import toy
+
+SMALL = "--image-size 16 --width 2 --batch-size 4 --log-every 1 --wandb disabled"
+SCRIPTS = {
+    "pix2pix": (train_pix2pix, "--data {} --make-input grey"),
+    "cyclegan": (train_cyclegan, "--data-a {} --class-a b --class-b c --blocks 1 --pool-size 5"),
+    "autoencoder": (train_autoencoder, "--data {} --d-start 1 --codes 16 --perceptual-weight 0"),
+}
+OUTPUTS = np.random.default_rng(0).integers(0, 256, (10, 18, 18, 3), dtype=np.uint8)
+INPUTS = 255 - OUTPUTS
+
+
+def run_script(name, pictures, flags):
+    script, own = SCRIPTS[name]
+    train(script, f"{SMALL} {own.format(pictures)} {flags}")
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def two_folders(first="data/A", second="data/B", suffix="bmp", rows=range(10)):
+    write_images(first, {f"{n}.png": INPUTS[n] for n in rows})
+    write_images(second, {f"{n}.{suffix}": OUTPUTS[n] for n in rows})
+
+
+def as_columns():
+    pq.write_table(pa.table({"B": list(map(png, OUTPUTS)), "A": list(map(png, INPUTS))}), "data.parquet")
+    return "data.parquet", "A", "B"
+
+
+def as_folders():
+    two_folders()
+    return "data", "A", "B"
+
+
+def as_a_zip():
+    with zipfile.ZipFile("data.zip", "w") as archive:
+        for folder, images in {
+            "set/trainA": INPUTS,
+            "set/trainB": OUTPUTS,
+            "set/testA": INPUTS[:2],
+            "set/testB": OUTPUTS[:2],
+        }.items():
+            for n, image in enumerate(images):
+                archive.writestr(f"{folder}/{n}.png", png(image))
+    return "data.zip", "A", "B"
+
+
+def as_halves():
+    write_images("data", {f"{n}.png": np.hstack([OUTPUTS[n], INPUTS[n]]) for n in range(10)})
+    return "data", "right", "left"
+
+
+def pairs(source="data", input_column="A", output_column="B", **settings):
+    return load_pairs(source, 16, PairSettings(input_column=input_column, output_column=output_column, **settings))
+
+
+@pytest.mark.parametrize("write", [as_columns, as_folders, as_a_zip, as_halves])
+def test_every_form_gives_the_same_pairs_with_one_crop_and_flip_for_both(write):
+    data = pairs(*write())
+    assert np.array_equal(data.training.images.transpose(0, 2, 3, 1), np.concatenate([INPUTS, OUTPUTS], axis=2))
+    assert len(data.held_out[0]) == 2 and len(data.rows) == (10 if write is as_a_zip else 8)
+    inputs, outputs = data.stream()(Draw(0, "pairs", 1, 0, Layout(64), torch.device("cpu")))
+    assert inputs.shape == (64, 3, 16, 16) and len(inputs.unique(dim=0)) > 40
+    torch.testing.assert_close(inputs, -outputs)
+
+
+def test_held_out_images_never_train():
+    write_images("data", {f"{n}.png": 5 * n for n in range(50)})
+    data = load_crops("data", 16, DataSettings())
+    trained_on = data.stream()(Draw(0, "real", 1, 0, Layout(200), torch.device("cpu")))
+    shades = [
+        set(((each + 1) * 127.5).round().unique().tolist()) for each in (trained_on, data.held_out[0] / 127.5 - 1)
+    ]
+    assert (len(shades[0]), len(shades[1]), len(shades[0] | shades[1])) == (40, 10, 50)
+
+
+def test_unmatched_and_unequal_pairs_are_named(capsys):
+    two_folders()
+    write_images("data", {"A/lonely.png": 0, "B/3.jpg": 0, "A/4.png": np.zeros((18, 36), np.uint8)})
+    with pytest.raises(UserError, match=r"More than 10%.*A/3.png \(B has 2 files.*A/4.png \(the input is 2.00 times"):
+        pairs()
+    assert len(pairs(max_unreadable=0.5).training) == 8
+    assert "A/lonely.png (B has no files of that name)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"input_column": None, "output_column": None}, "Say where the pairs are"),
+        ({"output_column": "A"}, "Say where the pairs are"),
+        ({"make_input": "grey"}, "Say where the pairs are"),
+        ({"input_column": "x", "output_column": "y"}, "no folders or columns called x and y"),
+        ({"input_column": None, "output_column": None, "make_input": "grey", "channels": 1}, "equal their outputs"),
+    ],
+)
+def test_mistakes_about_pairs_are_refused(settings, message):
+    two_folders()
+    with pytest.raises(UserError, match=message):
+        pairs(**settings)
+
+
+def test_inputs_are_made_grey_or_small():
+    write_images("data", {f"{n}.png": each for n, each in enumerate(OUTPUTS)})
+    for make_input, make in {
+        "grey": lambda image: image.convert("L").convert("RGB"),
+        "small": lambda image: image.resize((4, 4)).resize((16, 16)),
+    }.items():
+        inputs, outputs = (
+            each[0].permute(1, 2, 0).numpy() for each in pairs("data", None, None, make_input=make_input).held_out
+        )
+        assert np.array_equal(inputs, make(Image.fromarray(outputs)))
+
+
+def test_cyclegan_reads_one_folder_with_both_kinds_and_its_test_split(capsys):
+    two_folders("data/trainA", "data/trainB")
+    two_folders("data/testA", "data/testB", rows=range(3))
+    train(train_cyclegan, f"{SMALL} {QUIET} --data-a data --steps 1")
+    assert "data, class B: 10 colour image(s) to train on, and 3 others" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no images of a class 'C'. Its classes are: A, B"):
+        train(train_cyclegan, f"{SMALL} {QUIET} --data-a data --class-b C")
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_run_continues_bit_for_bit_and_translates_images_at_their_own_size(name, pictures):
+    flags = f"{QUIET} --lr-schedule constant"
+    run_script(name, pictures, f"{flags} --steps 4 --output-dir whole")
+    for steps in (2, 4):
+        run_script(name, pictures, f"{flags} --steps {steps} --output-dir halves")
+    assert_identical(last_checkpoint("halves"), last_checkpoint("whole"))
+    assert "model.translate(picture)" in Path("whole/export/README.md").read_text()
+
+    wide = np.random.default_rng(0).integers(0, 256, (21, 50, 3), dtype=np.uint8)
+    write_images("mine", {"wide.png": wide, "wide.jpg": 9, "more/dot.png": np.zeros((1, 1), np.uint8)})
+    Path("mine/broken.png").write_text("no picture")
+    translate.main("whole", "mine", TranslateSettings())
+    sizes = {str(each.relative_to("translated")): Image.open(each).size for each in Path("translated").rglob("*.png")}
+    assert sizes == {"wide.png": (8, 8), "wide-2.png": (50, 21), "more/dot.png": (1, 1)}
+    given = np.asarray(Image.fromarray(wide).convert("L").convert("RGB")) if name == "pix2pix" else wide
+    made = load_export("whole")(torch.tensor(given).permute(2, 0, 1)[None] / 127.5 - 1)
+    expected = (made[0] if name == "autoencoder" else made)[0].permute(1, 2, 0).detach().add(1).mul(127.5)
+    assert np.abs(np.asarray(Image.open("translated/wide-2.png")) - expected.numpy()).max() < 0.51
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_default_run_needs_no_data_and_trains_in_bf16(name, quick_extractor):
+    flags = "--d-start 1" * (name == "autoencoder")
+    train(SCRIPTS[name][0], f"{SMALL} {flags} --steps 2 --eval-samples 8 --mixed-precision bf16 --output-dir run")
+    row = metrics("run")[-1]
+    assert row["train/d_skipped"] == row["train/g_skipped"] == 0
+    expected = {
+        "pix2pix": ["fd_resnet18", "l1", "psnr"],
+        "cyclegan": ["a_to_b/fd_resnet18", "b_to_a/fd_resnet18"],
+        "autoencoder": ["fd_resnet18", "l1", "psnr", "codebook_usage"],
+    }
+    assert all(row[f"eval/{key}"] > 0 for key in expected[name])
+    assert len(list(Path("run/samples").glob("translated*"))) == (2 if name == "cyclegan" else 1)
+
+
+def test_the_scores_and_the_grid_are_of_the_exported_network_on_held_out_pairs(pictures, quick_extractor):
+    run_script("pix2pix", pictures, "--steps 2 --output-dir run")
+    inputs, targets = load_pairs(str(pictures), 16, PairSettings(make_input="grey")).held_out
+    outputs = (load_export("run")(inputs / 127.5 - 1).detach() + 1) * 127.5
+    row, errors = metrics("run")[-1], (outputs - targets).flatten(1)
+    assert row["eval/l1"] == pytest.approx(errors.abs().mean().item() / 255, rel=1e-4)
+    assert row["eval/psnr"] == pytest.approx(
+        (20 * (255 / errors.square().mean(1).sqrt()).log10()).mean().item(), rel=1e-4
+    )
+    grid = torch.tensor(np.array(Image.open("run/samples/translated-000002.png"))).permute(2, 0, 1)
+    for column, images in enumerate([inputs, outputs, targets]):
+        assert (grid[:, 2:98:6, 2 + 98 * column :][:, :, :96:6] - images[0].float()).abs().max() < 0.51
+
+
+def test_cyclegans_two_exports_are_its_two_generators(pictures):
+    run_script("cyclegan", pictures, f"{QUIET} --steps 1 --output-dir run")
+    for export, part in {"run/export": "first", "run/export/b-to-a": "second"}.items():
+        assert torch.equal(
+            load_export(export).main[0][0].weight, last_checkpoint("run")[f"/G/network/{part}.main.0.0.weight"]
+        )
+
+
+def test_super_resolution_enlarges_and_other_models_are_refused(pictures):
+    train(train_pix2pix, f"{SMALL} {QUIET} --data {pictures} --make-input small --steps 1 --output-dir run")
+    model = TrainedModel("run")
+    assert model.translate(Image.new("RGBA", (5, 7))).size == (20, 28)
+    with pytest.raises(UserError, match="Use translate.py"):
+        model.sample()
+    with pytest.raises(UserError, match="is inside"):
+        write_translations(model, ".", TranslateSettings())
+    train(train_dcgan, f"{TINY} {QUIET} --data {pictures} --steps 1 --output-dir gan")
+    with pytest.raises(UserError, match="does not turn images into images"):
+        write_translations(TrainedModel("gan"), str(pictures), TranslateSettings())
+
+
+def test_a_users_network_of_one_size_gets_that_size_and_no_name_leads_out_of_the_folder(capsys):
+    def build():
+        return nn.Sequential(nn.Flatten(), nn.Linear(48, 48), nn.Unflatten(1, (3, 4, 4)))
+
+    t = toy(build(), output_dir="run")
+    for batch in t.batches():
+        t.play(t.G, batch, lambda micro: t.G(micro.z[:, :, None, None].expand(-1, -1, 4, 4).clone()).mean())
+    t.run.finish(t.G)
+    cells = [{"bytes": png(OUTPUTS[0]), "path": name} for name in ("../up.png", "/root.png")]
+    pq.write_table(pa.table({"image": cells}), "data.parquet")
+    paths = write_translations(TrainedModel("run", network=build), "data.parquet", TranslateSettings())
+    assert paths == [Path("translated/up.png"), Path("translated/root.png")] and Image.open(paths[0]).size == (4, 4)
+    assert "resized to 4 x 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("network", [UNet(48, 1, 2), ResidualTranslator(32, 1, 2, 1), Autoencoder(32, 1, 2)])
+def test_the_networks_keep_any_size(network):
+    for shape in [(48, 48), (3, 70), (33, 17)]:
+        output = network.eval()(torch.randn(1, 1, *shape))
+        assert getattr(output, "images", output).shape == (1, 1, *shape)
+
+
+def test_the_pool_loses_no_fake_and_gives_old_ones_half_of_the_time():
+    pool, fakes = HistoryPool(10), torch.arange(1010.0)[:, None]
+    given = pool.exchange(fakes, keyed_rng(0))
+    kept = torch.stack(pool.state_dict()["images"])
+    assert sorted(torch.cat([given[10:], kept]).flatten().tolist()) == fakes.flatten().tolist()
+    assert (given[10:] < fakes[10:]).float().mean() == pytest.approx(0.5, abs=0.05)
+    assert torch.equal(HistoryPool(0).exchange(fakes, keyed_rng(0)), fakes)

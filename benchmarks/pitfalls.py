@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import tyro
-from scores import distances_by_step
+from scores import curve
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -51,7 +51,7 @@ def scores(folder: Path, variant: str, seed: int) -> dict[int, float]:
     torch.set_num_threads(1)
     with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
         runpy.run_path(str(TRAIN), run_name="__main__")
-    return distances_by_step(run)
+    return curve(run)
 
 
 def gradient_errors() -> dict[str, float]:

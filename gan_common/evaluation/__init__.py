@@ -1,4 +1,4 @@
-"""Scores through torch-fidelity, validation, and grids of pictures: our two evaluators, and what they are made of."""
+"""Scores through torch-fidelity, validation, and grids of pictures: our evaluators, and what they are made of."""
 
 from gan_common.evaluation.adaptation import AdaptationEvaluator
 from gan_common.evaluation.evaluator import Evaluator

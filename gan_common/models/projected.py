@@ -23,6 +23,7 @@ from gan_common.models.stages import ResNetStages
 _SMALLEST_SIDE, _LARGEST_SIDE = 32, 512
 _COARSEST_SIDE = 5  # the generator starts, and the discriminator ends, on a grid whose shorter side is at most this
 _WIDEST = 16  # times the width
+_FINEST_GRAIN = 128  # at larger scales its patterns would outweigh the rest of the network
 # Both keep the first images pale and alike, so that the tanh does not saturate and every scale gets a gradient.
 _MODULATION_GAIN, _COLOUR_GAIN = 0.3, 0.3
 _PIXEL_GAIN = 3  # brings pixels to about the spread of the backbone's features
@@ -32,8 +33,8 @@ class SkipGenerator(Rebuildable):
     """Bilinear upsampling and 3 x 3 convolutions, which leave no checkerboard. It gives images in [-1, 1].
 
     The image is a sum of one from every scale, as in StyleGAN2 (Karras et al. 2020), and the noise scales and shifts
-    the channels at each (Chen et al. 2019). Call it with noise, N x latent_dim, and with class indices or embeddings
-    if it was built for them.
+    the channels at each (Chen et al. 2019) and adds a grain to them. Call it with noise, N x latent_dim, and with
+    class indices or embeddings if it was built for them.
 
     Args:
         image_size: The side of the images, or their height and width, from 32 to 512.
@@ -67,6 +68,13 @@ class SkipGenerator(Rebuildable):
             nn.Conv2d(wide, narrow, 3, padding=1, bias=norm == "none") for wide, narrow in pairwise(widths)
         )
         self.norms = nn.ModuleList(normalisation(norm, each) for each in widths)
+        self.grains = nn.ModuleDict(
+            {
+                str(scale): _Grain(latent_dim, widths[scale], size, strength=0.5**scale)
+                for scale, size in enumerate(self.sizes)
+                if scale > 0 and min(size) <= _FINEST_GRAIN
+            }
+        )
         self.modulations = nn.ParameterList(torch.zeros(2 * each, style_size) for each in widths)
         self.to_image = nn.ModuleList(nn.Conv2d(each, channels, 1) for each in widths)
         if spectral_norm:
@@ -75,19 +83,40 @@ class SkipGenerator(Rebuildable):
     def forward(self, z: Tensor, condition: Tensor | None = None) -> Tensor:
         code = encode(self.condition, condition)
         style = z if code is None else torch.cat([z, code], 1)
-        features = self._activated(0, self.start(style).unflatten(1, (*self.sizes[0], -1)).movedim(3, 1), style)
+        features = self._activated(0, self.start(style).unflatten(1, (*self.sizes[0], -1)).movedim(3, 1), z, style)
         image = self.to_image[0](features)
         for scale, convolution in enumerate(self.convolutions, 1):
-            features = self._activated(scale, convolution(self._enlarged(features, scale)), style)
+            features = self._activated(scale, convolution(self._enlarged(features, scale)), z, style)
             image = self._enlarged(image, scale) + self.to_image[scale](features)
         return torch.tanh(_COLOUR_GAIN * image)
 
     def _enlarged(self, features: Tensor, scale: int) -> Tensor:
         return F.interpolate(features, self.sizes[scale], mode="bilinear")
 
-    def _activated(self, scale: int, features: Tensor, style: Tensor) -> Tensor:
+    def _activated(self, scale: int, features: Tensor, z: Tensor, style: Tensor) -> Tensor:
+        features = self.norms[scale](features)
+        if str(scale) in self.grains:
+            features = self.grains[str(scale)](features, z)
         gain, shift = (_MODULATION_GAIN * F.linear(style, self.modulations[scale]))[:, :, None, None].chunk(2, 1)
-        return F.leaky_relu_(torch.addcmul(shift, self.norms[scale](features), 1 + gain), 0.2)
+        return F.leaky_relu_(torch.addcmul(shift, features, 1 + gain), 0.2)
+
+
+class _Grain(nn.Module):
+    """StyleGAN's noise for each pixel, without which textures come out as smooth contours.
+
+    It is a fixed random projection of z, so an image still depends on z alone, and changes smoothly with it.
+    """
+
+    patterns: Tensor
+
+    def __init__(self, latent_dim: int, channels: int, size: tuple[int, int], strength: float) -> None:
+        super().__init__()
+        self.register_buffer("patterns", torch.randn(latent_dim, math.prod(size)) / math.sqrt(latent_dim))
+        self.strength = nn.Parameter(strength * torch.randn(channels, 1, 1))
+
+    def forward(self, features: Tensor, z: Tensor) -> Tensor:
+        grain = (z @ self.patterns).view(len(z), 1, *features.shape[2:])
+        return torch.addcmul(features, grain, self.strength.to(features.dtype))
 
 
 class ProjectedDiscriminator(Discriminator):

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,8 @@ def _start(contestant: Contestant, steps: int, stack: ExitStack) -> list[psutil.
 def stop(process: psutil.Popen) -> None:
     if process.poll() is None:
         for each in [*process.children(recursive=True), process]:
-            each.kill()
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
     process.wait()
 
 

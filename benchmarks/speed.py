@@ -36,14 +36,16 @@ def show(title: str, results: dict[str, Result], batch_size: int = 64) -> None:
 
 def step(data: Path, rounds: int) -> None:
     recipe = {"data": str(data), **LARGE}
-    contestants = {
-        "textbook": Contestant(recipe, is_baseline=True),
-        "ours": Contestant(recipe),
-        "ours, compiled": Contestant(recipe | {"compile": True}),
-    }
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        contestants["ours, bf16"] = Contestant(recipe | {"mixed_precision": "bf16"})
+    contestants = {"textbook": Contestant(recipe, is_baseline=True), "ours": Contestant(recipe)}
     show("64 px, width 64, batch 64", race(contestants, rounds, steps=3))
+
+
+def options(data: Path, rounds: int) -> None:
+    recipe = {"data": str(data), **LARGE}
+    contestants = {"ours": Contestant(recipe), "compiled": Contestant(recipe | {"compile": True})}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        contestants["bf16"] = Contestant(recipe | {"mixed_precision": "bf16"})
+    show("The same, compiled or in low precision", race(contestants, rounds, steps=3))
 
 
 def processes(data: Path, rounds: int) -> None:
@@ -56,6 +58,18 @@ def accumulation(data: Path, rounds: int) -> None:
     recipe = {"data": str(data), **LARGE}
     contestants = {f"{count} step(s)": Contestant(recipe | {"accumulation_steps": count}) for count in (1, 4)}
     show("The same, with accumulation", race(contestants, rounds, steps=3))
+
+
+def exact(data: Path, rounds: int) -> None:
+    recipe = {"data": str(data), **LARGE}
+    for title, batch_size, processes, steps in [
+        ("--exact, on one thread", 64, 1, 2),
+        ("--exact, on two processes that have one group of 8 each", 16, 2, 6),
+    ]:
+        ordinary = recipe | {"batch_size": batch_size}
+        recipes = {"ordinary": ordinary, "exact": ordinary | {"exact": True}}
+        contestants = {name: Contestant(each, processes=processes, threads=1) for name, each in recipes.items()}
+        show(title, race(contestants, rounds, steps), batch_size)
 
 
 def launch(data: Path, rounds: int) -> None:
@@ -91,6 +105,7 @@ def gpu(data: Path, rounds: int) -> None:
         "textbook, resident": Contestant(recipe | {"resident": True}, is_baseline=True),
         "ours, fp32": Contestant(recipe),
         "ours, bf16": Contestant(recipe | {"mixed_precision": "bf16"}),
+        "ours, fp32, exact": Contestant(recipe | {"exact": True}),
         "ours, bf16, compiled": Contestant(recipe | {"mixed_precision": "bf16", "compile": True}),
     }
     results = race(contestants, rounds, steps=50 if torch.cuda.is_available() else 1)
@@ -108,16 +123,17 @@ def hardware() -> str:
 
 
 if __name__ == "__main__":
-    rows = {each.__name__: each for each in (step, processes, accumulation, launch, gpu)}
+    rows = {each.__name__: each for each in (step, options, processes, accumulation, exact, launch, gpu)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows))
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--images", type=int, default=20_000, help="how many JPEGs to make")
     asked = parser.parse_args()
     if unknown := set(asked.rows) - set(rows):
         parser.error(f"there is no row {min(unknown)}; choose from {', '.join(rows)}")
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"GAN_COMMON_CACHE": f"{scratch}/cache", "WANDB_ERROR_REPORTING": "false"}
-        write_jpegs(Path(scratch, "jpegs"), 20_000)
+        write_jpegs(Path(scratch, "jpegs"), asked.images)
         for row in asked.rows or (["gpu"] if torch.cuda.is_available() else list(rows)[:-1]):
             rows[row](Path(scratch, "jpegs"), asked.rounds)

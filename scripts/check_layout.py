@@ -2,7 +2,8 @@
 
     python scripts/check_layout.py my_script.py [its flags]
 
-It trains for 4 steps (or --steps) in float64 on the CPU, and exits with 0 only if everything agrees.
+It trains for 4 steps (or --steps) in float64 on the CPU, and exits with 0 only if everything agrees. With --exact
+it trains in the script's own precision, and every bit must agree.
 """
 
 import sys
@@ -11,8 +12,9 @@ from gan_common import plain_errors
 from gan_common.checking import check_layout
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
+    arguments = sorted(sys.argv[1:], key=lambda each: each == "--exact")  # it may come before the script too
+    if not arguments or arguments[0] in ("-h", "--help"):
         print(__doc__)
-        sys.exit(len(sys.argv) < 2)
+        sys.exit(not arguments)
     with plain_errors():
-        sys.exit(not check_layout(sys.argv[1], sys.argv[2:]))
+        sys.exit(not check_layout(arguments[0], arguments[1:]))

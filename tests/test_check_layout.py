@@ -136,3 +136,13 @@ def test_a_script_that_does_not_run_is_reported(flags):
 def test_a_trial_that_hangs_is_ended():
     Path("hangs.py").write_text("import time\ntime.sleep(600)")
     assert "hung" in Trial(Path("trial")).run(Path("hangs.py"), [], seconds=1)
+
+
+def test_with_exact_every_bit_must_agree(flags, capsys):
+    flags += ["--batch-size=4", "--steps=2", "--exact"]
+    assert check_layout(DCGAN, [*flags, "--mixed-precision=bf16"])
+    report = capsys.readouterr().out
+    assert "in bf16 with --exact" in report and report.count("0.0e+00") == 3 and "bit for bit" in report
+    script = edited(G_LOSS, "G.backward(-D(fake).mean() * (1 + 1e-6 * accelerator.num_processes))")
+    assert not check_layout(script, flags)
+    assert "2x1, step 1: G.main.0.weight" in capsys.readouterr().out

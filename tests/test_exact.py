@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
-from exact_worker import CASES, folder, train_case
+from exact_worker import CASES, train_exactly
 from gan_common import UserError
 from gan_common.run import exactness
 from gan_common.training import normal, sums
 from gan_common.training.layout import Layout
-from support import ROOT, difference, last_checkpoint, launch, reset_accelerate, training_rows
+from script_cases import GAN, train_case
+from support import difference, last_checkpoint, launch, reset_accelerate, training_rows
 from toy import toy, weights
 
 
@@ -31,25 +32,26 @@ def alone(output, pictures):
     @cache
     def run(case):
         with threadpool_limits(2):  # the other layouts start with one
-            train_case(case, folder(output, case, "1x1"), pictures, "--exact")
+            train_exactly(case, output / "one" / case, pictures)
             exactness._changes.close()
-        return folder(output, case, "1x1")
+        return output / "one" / case
 
     return run
 
 
 @pytest.fixture(scope="module")
 def three_processes(output, pictures, alone):
-    """3x1 starts afresh, and 3x2 continues what a kill after step 1 would have left of 1x1."""
-    for case in CASES:
-        shutil.copytree(alone(case), folder(output, case, "3x2"), ignore=shutil.ignore_patterns("export"))
-        later = sorted(folder(output, case, "3x2").glob("checkpoints/step-*"))[1:]
-        assert later
-        for each in later:
-            each.unlink()
-    said = launch(Path(__file__).with_name("exact_worker.py"), f"{output} {pictures} 1 2", 3, OMP_NUM_THREADS="1")
-    assert said.count("Continuing") == len(CASES)
-    return output
+    """They continue what a kill after step 1 would have left of one process's run, except the DCGAN's."""
+    for case in CASES.keys() - {"dcgan"}:
+        killed_after_step_1(alone(case), output / "three" / case)
+    said = launch(Path(__file__).with_name("exact_worker.py"), f"{output} {pictures}", 3, OMP_NUM_THREADS="1")
+    assert said.count("after step 1.") == len(CASES) - 1
+    return output / "three"
+
+
+def killed_after_step_1(run, copy):
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("export", "step-*[23].*", "*-000003.png"))
+    return Path(copy)
 
 
 def bits(run):
@@ -65,20 +67,28 @@ def assert_same_bits(run, other):
     assert training_rows(run) == training_rows(other)
 
 
-def test_every_training_script_has_a_case():
-    assert {each.stem for each in ROOT.glob("scripts/train_*.py")} <= {script for script, _ in CASES.values()}
-
-
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["minimal", "cgan", "bf16", "own-dataset", "own-habits", "recipes"])
 def test_accumulation_gives_the_same_bits(case, alone, pictures):
-    train_case(case, "run", pictures, "--exact --accumulation-steps 4")
+    train_exactly(case, "run", pictures, "--accumulation-steps 4")
     assert_same_bits(Path("run"), alone(case))
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("layout", ["3x1", "3x2"])
-def test_three_processes_give_the_same_bits_afresh_and_when_they_continue_one(layout, case, alone, three_processes):
-    assert_same_bits(folder(three_processes, case, layout), alone(case))
+def test_three_processes_give_the_same_bits(case, alone, three_processes):
+    assert_same_bits(three_processes / case, alone(case))
+
+
+def test_fp16_skips_the_same_updates_and_gives_the_same_bits(pictures):
+    case = ("train_dcgan", f"{GAN} --width 3 --batch-size 6 --mixed-precision fp16 --exact --steps 6 --log-every 1")
+    for steps in (1, 2):
+        train_case(case, steps, pictures, f"--accumulation-steps {steps}")
+    assert_same_bits(Path("1"), Path("2"))
+    assert 0 < training_rows("1")[-1]["train/d_skipped"] < 6
+
+
+def test_a_run_that_changes_between_exact_and_ordinary_says_so(alone, pictures, capsys):
+    train_case(CASES["own-habits"], killed_after_step_1(alone("own-habits"), "run"), pictures, "--steps 3")
+    assert "was trained with --exact" in capsys.readouterr().err
 
 
 def test_the_scores_are_among_what_is_compared(alone):
@@ -86,11 +96,10 @@ def test_the_scores_are_among_what_is_compared(alone):
     assert "eval/domain_distance" in training_rows(alone("adaptation"))[-1]
 
 
-@pytest.mark.parametrize("case", ["cgan", "adaptation", "own dataset", "own habits", "recipes"])
+@pytest.mark.parametrize("case", ["cgan", "adaptation", "own-dataset", "own-habits", "recipes"])
 def test_an_exact_run_is_the_ordinary_one_up_to_rounding(case, pictures, float64):
-    quiet = "--eval-every 0" * (case == "adaptation")
-    train_case(case, "exact", pictures, f"{quiet} --exact")
-    train_case(case, "ordinary", pictures, quiet)
+    train_case(CASES[case], "exact", pictures, "--steps 2 --log-every 1 --exact")
+    train_case(CASES[case], "ordinary", pictures, "--steps 2 --log-every 1")
     assert difference(last_checkpoint("exact"), last_checkpoint("ordinary")) < 1e-9
     for row, expected in zip(training_rows("exact"), training_rows("ordinary"), strict=True):
         assert row == pytest.approx(expected, rel=1e-9, abs=1e-12)

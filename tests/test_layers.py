@@ -1,14 +1,17 @@
 """Networks, their layout-safe form, and what is measured for inference."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gan_common import UserError
 from gan_common.models import DCGANDiscriminator, DCGANGenerator
 from gan_common.training import EMA, Player, layout_safe
+from gan_common.training.place import Place, at
 from toy import toy
 
 
@@ -98,3 +101,41 @@ def test_the_average_has_a_spectral_norm_of_one(spectral_norm):
     ema = EMA(toy(generator=spectral_norm(nn.Linear(3, 4, bias=False))).G, half_life=100)
     next(iter(ema.state_dict().values())).copy_(torch.eye(4, 3) * torch.tensor([1.0, 5.0, 2.0]))
     assert torch.linalg.matrix_norm(ema.for_inference([])(torch.eye(3)), 2).item() == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_passes_that_share_a_spectral_norm_have_torchs_first_and_second_derivatives(kind, checkpointed, float64):
+    plain = nn.utils.parametrizations.spectral_norm(kind(3, 4, *[2] * (kind is not nn.Linear))).eval()
+    held, inputs = layout_safe(copy.deepcopy(plain).train(), 1), torch.randn(2, 5, 3, 3, 3)
+
+    def derivatives(layer):
+        with torch.no_grad():
+            layer(inputs[0])  # must not leave the others a weight without a graph
+        run = partial(checkpoint, layer, use_reentrant=False) if checkpointed else layer
+        weight = layer.parametrizations.weight.original
+        (alone,) = torch.autograd.grad(run(inputs[0]).sin().sum(), weight)
+        (first,) = torch.autograd.grad(sum(run(each).sin().sum() for each in inputs), weight, create_graph=True)
+        return alone, first, torch.autograd.grad(first.square().sum(), weight)
+
+    with at(Place((), range(5), 1, [], learns=True)):
+        torch.testing.assert_close(derivatives(held), derivatives(plain), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_running_statistics_move_as_the_plain_layers_do_and_ignore_an_overflow(momentum):
+    norms = [nn.BatchNorm1d(4, momentum=momentum) for _ in range(2)]
+    t = toy(discriminator=norms[0], norm_group=8, steps=4)
+    for batch, size in zip(t.batches(), [1, 2, 3, torch.inf], strict=True):
+        t.play(t.D, batch, lambda micro, size=size: t.D(size * micro.real).mean())
+        if size < torch.inf:
+            norms[1](size * batch.gather(lambda micro: micro.real))
+    torch.testing.assert_close(*([each.running_mean, each.running_var] for each in norms))
+
+
+@pytest.mark.parametrize("norm", ["batch", "none"])
+def test_the_generators_first_layer_is_a_transposed_convolution(norm):
+    layer, z = DCGANGenerator(32, 1, 4, 5, norm).main[0], torch.randn(3, 5, 1, 1)
+    for each in layer.parameters():
+        nn.init.normal_(each)
+    torch.testing.assert_close(layer(z), nn.functional.conv_transpose2d(z, layer.weight, layer.bias))

@@ -73,6 +73,10 @@ def goes_backward_for_the_other(t, batch):
     t.play(t.D, batch, lambda micro: t.G.backward(t.D(micro.real).mean()))
 
 
+def gives_a_loss_for_each_sample(t, batch):
+    t.play(t.D, batch, lambda micro: t.D(micro.real))
+
+
 def nests_turns(t, batch):
     t.play(t.D, batch, lambda micro: t.play(t.G, batch, None))
 
@@ -98,6 +102,7 @@ def swaps_optimizers(t, batch):
         (forgets_accumulate, r"accelerator.accumulate\(D.model\)"),
         (goes_backward_twice, "exactly one backward"),
         (goes_backward_for_the_other, "outside that player's turn"),
+        (gives_a_loss_for_each_sample, r"shape \(4, 1\). Give backward\(\) its .mean"),
         (nests_turns, "inside D's turn"),
         (leaves_a_gradient, "G got a gradient outside its turn"),
         (forgets_to_track, "run.track"),

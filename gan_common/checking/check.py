@@ -25,7 +25,7 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = ()) -> b
 
     Args:
         script: The path of a training script.
-        flags: The script's own flags.
+        flags: The script's own flags. With `--exact`, the layouts must agree bit for bit, in the script's precision.
     """
     script = Path(script)
     if not script.is_file():
@@ -41,7 +41,7 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = ()) -> b
 
         for warning in base.warnings():
             say(f"{warning}\n")
-        precision = str(base.dtype).removeprefix("torch.")
+        precision = base.notes()["precision"] + " with --exact" * base.is_exact
         say(f"{steps} steps in {precision}, as processes x accumulation. Largest relative difference from 1x1:\n")
         results = {}
         for name, trial in trials.items():
@@ -59,16 +59,23 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = ()) -> b
 def _run_the_base(scratch: Path, script: Path, flags: Sequence[str]) -> Trial:
     """In float64 if the script allows it. Some networks, such as StyleGAN's, insist on float32."""
     base = Trial(scratch / "1x1")
-    if base.run(script, flags) or (base.checkpoints and base.notes()["left_the_dtype"]):
+    if "--exact" in flags or base.run(script, flags) or (base.checkpoints and _needs_float32(base)):
         base = Trial(scratch / "1x1 in float32", dtype=torch.float32)
         if failure := base.run(script, flags):
             raise UserError(f"{script} does not run on one CPU process. It ended with:\n\n{failure}")
     steps = len(base.checkpoints)
     if steps < 2:
         raise UserError(f"{script} made {steps} step(s). The check needs 2 or more, from `for step in run.steps()`.")
-    if any(count for path, count in state_after(base, steps).items() if path[1:] == ("skipped",)):
+    skipped = max([0, *(int(each) for path, each in state_after(base, steps).items() if path[1:] == ("skipped",))])
+    if base.notes()["precision"] == "fp16" and skipped >= steps:
+        raise UserError(f"In fp16, {script} is still looking for its loss scale after {steps} steps. Pass --steps 20.")
+    if base.notes()["precision"] != "fp16" and skipped:
         raise UserError(f"{script} has losses or gradients that are not finite. Skipped updates can't be compared.")
     return base
+
+
+def _needs_float32(base: Trial) -> bool:
+    return base.notes()["left_the_dtype"] or base.is_exact  # an exact run is checked as it would really be trained
 
 
 def _layouts(groups: int) -> dict[str, tuple[int, int]]:

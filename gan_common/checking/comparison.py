@@ -41,12 +41,13 @@ def compare(base: Trial, trial: Trial, resumed_after: int = 0) -> Comparison:
     order = {name: index for index, name in enumerate(base.notes()["turn_order"])}
     # In float32, Adam turns the rounding error of a gradient near 0 into a whole step, so weights soon part for no
     # fault. A resumed run has the same layout, and rounds alike.
-    first_gradients_only = base.dtype == torch.float32 and not resumed_after
+    first_gradients_only = base.dtype == torch.float32 and not (resumed_after or base.is_exact)
+    tolerance = _tolerance(base)
     for step in [1] if first_gradients_only else range(resumed_after + 1, last + 1):
         expected, actual = (state_after(each, step, with_exports=step == last) for each in (base, trial))
         gaps = {path: gap for path, gap in _gaps(expected, actual).items() if _counts(path, first_gradients_only)}
         result.largest = max([result.largest, *gaps.values()])
-        differing = [path for path, gap in gaps.items() if gap > _TOLERANCES[base.dtype]]
+        differing = [path for path, gap in gaps.items() if gap > tolerance]
         if differing and result.first_step is None:
             differing.sort(key=lambda path: order.get(path[0], len(order)))  # a later player only follows an earlier
             result.first_step, result.names = step, list(dict.fromkeys(map(_as_parameter, differing)))
@@ -64,6 +65,10 @@ def state_after(trial: Trial, step: int, *, with_exports: bool = False) -> dict[
         owner = file.parent.relative_to(trial.run_folder).as_posix()
         values |= {(owner, name): each.double() for name, each in load_file(file).items() if "/best" not in owner}
     return {path: each for path, each in values.items() if each.numel() and path[1:2] != ("signatures",)}
+
+
+def _tolerance(base: Trial) -> float:
+    return 0 if base.is_exact else _TOLERANCES[base.dtype]
 
 
 def _counts(path: Path, gradients_only: bool) -> bool:
@@ -111,7 +116,7 @@ def _as_parameter(path: Path) -> str:
 def _layer_at_fault(base: Trial, trial: Trial) -> str | None:
     """Passes are noted as they end, so a layer comes before the modules that hold it."""
     passes = {(each["layer"], each["call"]): each for each in trial.passes()}
-    match = partial(_match, tolerance=_TOLERANCES[base.dtype])
+    match = partial(_match, tolerance=_tolerance(base))
     for expected in base.passes():
         actual = passes.get((expected["layer"], expected["call"]))
         if actual is None or match(expected["result"], actual["result"]):

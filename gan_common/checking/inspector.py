@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -51,11 +52,13 @@ class Inspector:
     def on_settings(self, settings: RunSettings) -> None:
         turned_off = [name for name in _EVALUATION_INTERVALS if getattr(settings, name, 0)]
         vars(settings).update(dict.fromkeys(turned_off, 0))
-        self._notes["turned_off"] = turned_off
+        self._notes |= {"turned_off": turned_off, "is_exact": settings.exact}
 
     def on_start(self, game: Game, layout: Layout) -> None:
         self._game = game
-        self._notes |= {"groups": layout.groups, "group_size": layout.group_size}
+        groups, low_precision = layout.pieces or layout.groups, AcceleratorState().mixed_precision
+        precision = str(torch.get_default_dtype()).removeprefix("torch.") if low_precision == "no" else low_precision
+        self._notes |= {"groups": groups, "group_size": layout.batch_size // groups, "precision": precision}
         for player, network in game.networks.items():
             for path, layer in network.named_modules(prefix=player):
                 hook = partial(self._note_pass, f"{path} ({type(layer).__name__})")

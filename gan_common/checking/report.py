@@ -15,7 +15,7 @@ def _not_reached(base: Trial) -> list[str]:
     """Parts of the training that the trials left out."""
     notes, steps = base.notes(), len(base.checkpoints)
     groups, size, gaps = notes["groups"], notes["group_size"], []
-    if base.dtype == torch.float32:
+    if base.dtype == torch.float32 and not base.is_exact:
         gaps.append(
             "anything after the first step's gradients, except in resuming, because the script leaves float64. "
             "Make its tensors in torch's default dtype."
@@ -46,7 +46,8 @@ def verdict(results: dict[str, Comparison], base: Trial) -> str:
         lines.append(f"\nLayer at fault: {layer} gives a sample other outputs from the same inputs and weights.")
     lines += [f"\nLikely cause: {cause}" for cause in _causes(wrong, notes["drew_unkeyed"], layer is not None)]
     if not wrong:
-        lines.append("The layouts agree as far as the check reached." if gaps else "Every layout gives the same run.")
+        verdict = "The layouts agree as far as the check reached" if gaps else "Every layout gives the same run"
+        lines.append(f"{verdict}{', bit for bit' * base.is_exact}.")
     lines += [f"\nNot reached: {gap}" for gap in gaps]
     if notes["turned_off"]:
         lines.append(f"\nThe check runs with {' and '.join(f'{flag(name)} 0' for name in notes['turned_off'])}.")

@@ -33,6 +33,10 @@ class Trial:
     def checkpoints(self) -> dict[int, Path]:
         return {int(path.stem.removeprefix("step-")): path for path in self.folder.glob("checkpoints/step-*")}
 
+    @property
+    def is_exact(self) -> bool:
+        return self.notes()["is_exact"]
+
     def notes(self) -> dict[str, Any]:
         return json.loads((self.folder / "notes.json").read_text())
 
@@ -88,6 +92,8 @@ class Trial:
         observers.append(Inspector(self.folder, rank))
         fixed = {"output-dir": self.run_folder, "accumulation-steps": self.accumulation_steps}
         sys.argv = [str(script), "--steps=4", *flags, *(f"--{name}={value}" for name, value in fixed.items())]
-        sys.argv += ["--checkpoint-every=1", "--log-every=1", "--mixed-precision=no", "--wandb=disabled"]
+        sys.argv += ["--checkpoint-every=1", "--log-every=1", "--wandb=disabled"]
+        if "--exact" not in flags:  # low precision's rounding would hide a fault
+            sys.argv.append("--mixed-precision=no")
         sys.path.insert(0, str(script.resolve().parent))
         runpy.run_path(str(script), run_name="__main__")

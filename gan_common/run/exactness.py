@@ -2,11 +2,12 @@
 
 import os
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from gan_common.messages import UserError, say
+from gan_common.messages import UserError, say, warn
 from gan_common.processes import from_all
 from gan_common.settings.fields import RunSettings
 
@@ -28,6 +29,14 @@ def set_exactness(settings: RunSettings, accelerator: Accelerator) -> None:
     _use_one_thread()
     if accelerator.device.type != "cpu":
         _use_repeatable_kernels()
+
+
+def warn_of_a_change(settings: RunSettings, earlier_config: dict[str, Any]) -> None:
+    if (was_exact := earlier_config.get("options", {}).get("exact", False)) != settings.exact:
+        warn(
+            f"This run was trained {'with' if was_exact else 'without'} --exact until now, so it will equal an exact "
+            "run only up to rounding."
+        )
 
 
 def _refuse_what_cannot_be_exact(settings: RunSettings, device: torch.device) -> None:

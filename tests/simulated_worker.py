@@ -1,0 +1,102 @@
+"""Plays the scripts on the simulated device, and writes what it saw as JSON. Usage: simulated_worker.py PICTURES"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import simulated_device as device
+
+device.install()
+
+from gan_common.run.loop import Loop  # noqa: E402
+from gan_common.trained import ScoreSettings, TrainedModel, score  # noqa: E402
+from script_cases import SCRIPTS, train_case  # noqa: E402
+from support import reset_accelerate  # noqa: E402
+from test_simulated_device import BUDGETS, LIKE_THE_CPU, VARIANTS  # noqa: E402
+from toy import toy  # noqa: E402
+
+PICTURES = sys.argv[1]
+steps = {}  # what each step did, from the end of the one before
+
+
+def after(loop, step, progress, usual=Loop._after):
+    usual(loop, step, progress)
+    steps[step.number] = {"operators": len(device.operators), "host_reads": list(device.host_reads)}
+    device.operators.clear()
+    device.host_reads.clear()
+
+
+def second_step(case, run):
+    """The first is watched for mistakes, and the last is logged and saved."""
+    train_case(case, run, PICTURES, "--steps 3")
+    return steps[2]
+
+
+def whole_life(name):
+    seen = second_step(SCRIPTS[name], name)
+    train_case(SCRIPTS[name], name, PICTURES, "--steps 4", is_scored=True)
+    return seen
+
+
+def in_float64(name):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return second_step(VARIANTS[name], name)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def after_training():
+    reset_accelerate()
+    on_device, on_cpu = (np.stack(TrainedModel("cgan", each).sample(5)).astype(int) for each in (device.NAME, "cpu"))
+    scores = score("cgan", ScoreSettings(output_dir=Path("scores")))
+    return {"pixel_gap": int(np.abs(on_device - on_cpu).max()), "distance": scores["fd_resnet18"]}
+
+
+def planted(mistake):
+    reset_accelerate()
+    t = toy(output_dir=mistake)
+    factors = {"mixing": lambda micro: torch.ones(8, 1), "reading": lambda micro: micro.z.sum().item()}
+    for batch in t.batches():
+        t.play(t.D, batch, lambda micro: (t.D(micro.real) * factors[mistake](micro)).mean())
+    return steps[2]
+
+
+def masks(accumulation, width):
+    reset_accelerate()
+    dropout, drawn = torch.nn.Dropout(0.25), []
+    t = toy(torch.nn.Sequential(torch.nn.Linear(3, 4), dropout), accumulation_steps=accumulation, output_dir=None)
+
+    def loss(micro):
+        drawn.append(dropout(micro.z.new_ones(len(micro.z), width)).cpu())
+        return t.G(micro.z).mean()
+
+    t.play(t.G, next(t.batches()), loss)
+    return torch.cat(drawn)
+
+
+def dropout(width):
+    whole, parts = masks(1, width), masks(4, width)
+    return {"equal": torch.equal(whole, parts), "distinct": len(whole.unique(dim=0)), "mean": whole.mean().item()}
+
+
+def attempt(scene, *arguments):
+    try:
+        return scene(*arguments)
+    except Exception:
+        return {"error": traceback.format_exc()}
+
+
+Loop._after = after
+seen = {name: attempt(whole_life, name) for name in SCRIPTS}
+seen |= {name: attempt(in_float64, name) for name in LIKE_THE_CPU}
+seen |= {name: attempt(second_step, case, name) for name, case in VARIANTS.items() if name not in seen}
+seen |= {name: attempt(second_step, case, name) for name, (case, _) in BUDGETS.items()}
+seen |= {name: attempt(planted, name) for name in ("mixing", "reading")}
+seen |= {f"dropout of {width}": attempt(dropout, width) for width in (500, 80_000, 300_000)}
+seen["after training"] = attempt(after_training)
+Path("seen.json").write_text(json.dumps(seen))

@@ -1,11 +1,13 @@
 """The tests of `make gpu`. They need torch, torchvision and accelerate alone, and run on a CPU where they can."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import unittest
-from itertools import count
+from importlib.util import find_spec
+from itertools import count, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +16,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from gan_common.run import exactness
 from gan_common.trained import ScoreSettings, TrainedModel, score
 from support import (
     ROOT,
@@ -47,6 +50,7 @@ RECIPES = {
     "r3gan": (train_dcgan, GAN | {"architecture": "r3gan", "loss": "relativistic", "r1_gamma": 1, "r2_gamma": 1}),
     "adaptation": (train_domain_adaptation, {"method": "cdan"}),
 }
+EXACT = {"dtype": torch.float32, "exact": True, "checkpoint_every": 2}
 
 
 def train(recipe, folder, dtype=torch.float64, **changes):
@@ -88,6 +92,22 @@ class Checks(unittest.TestCase):
         launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         subprocess.run([*launcher, __file__, "rank", folder], check=True, timeout=300)
         self.assert_same_run(folder, self.train("dcgan"))
+        if GPUS and find_spec("threadpoolctl"):
+            self.addCleanup(exactness._changes.close)
+            subprocess.run([*launcher, __file__, "exact rank", folder := next(self.folders)], check=True, timeout=300)
+            assert_identical(last_checkpoint(folder), last_checkpoint(self.train("dcgan", **EXACT)))
+
+    @unittest.skipUnless(find_spec("threadpoolctl"), "needs threadpoolctl")
+    def test_an_exact_run_has_the_same_bits_when_it_continues_with_accumulation(self):
+        self.addCleanup(exactness._changes.close)
+        for recipe, precision in product(RECIPES, ("no", "bf16")) if GPUS else [("dcgan", "no")]:
+            options = EXACT | {"mixed_precision": precision}
+            with self.subTest(recipe, precision=precision):
+                halves = self.train(recipe, accumulation_steps=3, **options)
+                max((halves / "checkpoints").glob("step-*")).unlink()
+                shutil.rmtree(halves / "export")
+                train(recipe, halves, accumulation_steps=2, **options)
+                assert_identical(last_checkpoint(halves), last_checkpoint(self.train(recipe, **options)))
 
     def test_compiled_equals_eager(self):
         self.assert_same_run(self.train("dcgan", compile=True), self.train("dcgan"))
@@ -175,5 +195,7 @@ class Checks(unittest.TestCase):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["rank"]:
         train("dcgan", sys.argv[2])
+    elif sys.argv[1:2] == ["exact rank"]:
+        train("dcgan", sys.argv[2], **EXACT)
     else:
         unittest.main(buffer=True, verbosity=2)

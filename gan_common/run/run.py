@@ -57,7 +57,7 @@ class Run:
         self._earlier_facts = on_main(self._record.earlier_facts)
         self.has_trained: bool = on_main(self._record.has_trained)
         """Whether this launch continues an earlier one, so that the weights will come from the run folder."""
-        self._earlier_config = on_main(lambda: self.has_trained and self._record.folder.config()) or {}
+        self._earlier_config = on_main(self._record.folder.config) if self.has_trained else None
         self.horizon: int = on_main(self._record.horizon)
         """`--steps` as it was when the run began. Give a torch scheduler this, so that more steps don't bend it."""
         self._tracked = Tracked(
@@ -258,7 +258,7 @@ class Run:
         self._start = start
         if start.has_state:
             tracked.restore(state)
-        if start.steps_done and not start.was_finished:
+        if self._earlier_config and start.steps_done and not start.was_finished:
             warn_of_a_change(self.settings, self._earlier_config)
         is_extended = start.horizon != self.settings.steps and not start.was_finished
         if is_extended and any(player.updater.has_scheduler for player in tracked.players.values()):

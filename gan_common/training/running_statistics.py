@@ -74,7 +74,8 @@ class RunningStatistics:
         alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for number, own in calls.items():
             alike[tuple(len(means) for means, _ in own)].append(number)
-        averages, dtype = {}, self._layers[0].get_buffer("running_mean").dtype
+        averages: dict[int, Tensor] = {}
+        dtype = self._layers[0].get_buffer("running_mean").dtype
         for numbers in alike.values():
             tables = [torch.cat(list(chain(*call)), 1) for call in zip(*map(calls.__getitem__, numbers), strict=True)]
             average = (torch.cat(tables) if len(tables) > 1 else tables[0]).mean(0, dtype=dtype)

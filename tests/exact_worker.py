@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from script_cases import BATCH, GAN, SCRIPTS, train_case
+from script_cases import BATCH, GAN, SCRIPTS, small_extractor, train_case
 
 CASES = SCRIPTS | {
     "bf16": ("train_dcgan", f"{GAN} --width 3 --mixed-precision bf16 --r1-gamma 1 --augment color translation"),
@@ -14,12 +14,11 @@ CASES = SCRIPTS | {
     "own-habits": ("equivalence.own", BATCH),
     "recipes": ("recipes_script", "--batch-size 20"),
 }
-SCORED = ("dcgan", "adaptation")
 
 
 def train_exactly(name, run, pictures, flags=""):
     flags = f"--steps 3 --log-every 1 --checkpoint-every 1 --exact {flags}"
-    train_case(CASES[name], run, pictures, flags, is_scored=name in SCORED)
+    train_case(CASES[name], run, pictures, flags, extractor=small_extractor if name in SCRIPTS else None)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,28 @@
 """A tiny run of each training script, for the tests that every script must pass. Add a new script's here."""
 
 import importlib
+from unittest.mock import patch
 
+import torch
+
+from gan_common.evaluation import frechet
+from gan_common.evaluation.extractors import Extractor
 from support import ROOT, train
 
 # Seven groups, which no layout deals evenly, and odd sizes, so that micro-batches start at unaligned addresses.
 BATCH = "--batch-size 14 --norm-group 2"
 GAN = f"{BATCH} --data {{pictures}} --latent-dim 5 --eval-samples 70"
 _DOMAINS = "--source {pictures} {pictures} --target {pictures}/c --source-batch-sizes 7 21"
+_TRANSLATION = "--batch-size 5 --image-size 16 --width 2 --eval-samples 70"
+_TWO_CLASSES = "--data-a {pictures}/b --data-b {pictures}/c"
 SCRIPTS = {
     "minimal": ("train_minimal", GAN),
     "dcgan": ("train_dcgan", f"{GAN} --width 3"),
     "cgan": ("train_cgan", f"{GAN} --width 3 --d-spectral-norm --feature-matching-weight 1 --mismatch-weight 0.5"),
     "photos": ("train_dcgan", f"--preset photos {GAN} --batch-size 6 --image-size 32 --width 2 --augment-target 0.001"),
+    "pix2pix": ("train_pix2pix", f"{_TRANSLATION} --data {{pictures}} --make-input grey"),
+    "cyclegan": ("train_cyclegan", f"{_TRANSLATION} {_TWO_CLASSES} --blocks 1 --pool-size 7"),
+    "autoencoder": ("train_autoencoder", f"{_TRANSLATION} --data {{pictures}} --codes 9 --d-start 0"),
     "adaptation": ("train_domain_adaptation", f"{BATCH} {_DOMAINS} --width 2 --image-size 12 --lr 0.2 --method cdan"),
 }
 
@@ -21,8 +31,19 @@ def scripts_without_a_case():
     return {each.stem for each in ROOT.glob("scripts/train_*.py")} - {script for script, _ in SCRIPTS.values()}
 
 
-def train_case(case, run, pictures, flags="", *, is_scored=False):
+def small_extractor(name, file, device):
+    weight = torch.randn(8, 3, 4, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(device)
+
+    def features(pixels):
+        return torch.conv2d(pixels.float(), weight, stride=4).relu().mean((2, 3))
+
+    return Extractor(name, "eval/fd_resnet18", "none", "small", features, None)
+
+
+def train_case(case, run, pictures, flags="", *, extractor=None):
+    """It is scored only if there is a function that loads an `extractor`."""
     script, own = importlib.import_module(case[0]), case[1].format(pictures=pictures)
     intervals = [name for name in ("eval_every", "sample_every") if hasattr(script.Settings, name)]
-    scoring = " ".join(f"--{name}={100 * is_scored}" for name in intervals)  # the last step is always due
-    train(script, f"{own} {scoring} --wandb disabled --output-dir {run} {flags}")
+    scoring = " ".join(f"--{name}={100 if extractor else 0}" for name in intervals)  # the last step is always due
+    with patch.object(frechet, "load_extractor", extractor):
+        train(script, f"{own} {scoring} --wandb disabled --output-dir {run} {flags}")

@@ -12,9 +12,10 @@ import simulated_device as device
 
 device.install()
 
+from gan_common.evaluation.extractors import load_extractor  # noqa: E402
 from gan_common.run.loop import Loop  # noqa: E402
 from gan_common.trained import ScoreSettings, TrainedModel, score  # noqa: E402
-from script_cases import SCRIPTS, train_case  # noqa: E402
+from script_cases import SCRIPTS, small_extractor, train_case  # noqa: E402
 from support import reset_accelerate  # noqa: E402
 from test_simulated_device import BUDGETS, LIKE_THE_CPU, VARIANTS  # noqa: E402
 from toy import toy  # noqa: E402
@@ -38,7 +39,9 @@ def second_step(case, run):
 
 def whole_life(name):
     seen = second_step(SCRIPTS[name], name)
-    train_case(SCRIPTS[name], name, PICTURES, "--steps 4", is_scored=True)
+    train_case(
+        SCRIPTS[name], name, PICTURES, "--steps 4", extractor=load_extractor if name == "cgan" else small_extractor
+    )
     return seen
 
 

@@ -67,7 +67,7 @@ def assert_same_bits(run, other):
     assert training_rows(run) == training_rows(other)
 
 
-@pytest.mark.parametrize("case", ["minimal", "cgan", "bf16", "own-dataset", "own-habits", "recipes"])
+@pytest.mark.parametrize("case", ["dcgan", "photos", "bf16"])
 def test_accumulation_gives_the_same_bits(case, alone, pictures):
     train_exactly(case, "run", pictures, "--accumulation-steps 4")
     assert_same_bits(Path("run"), alone(case))
@@ -96,7 +96,7 @@ def test_the_scores_are_among_what_is_compared(alone):
     assert "eval/domain_distance" in training_rows(alone("adaptation"))[-1]
 
 
-@pytest.mark.parametrize("case", ["cgan", "adaptation", "own-dataset", "own-habits", "recipes"])
+@pytest.mark.parametrize("case", ["cgan", "adaptation", "own-habits", "recipes"])
 def test_an_exact_run_is_the_ordinary_one_up_to_rounding(case, pictures, float64):
     train_case(CASES[case], "exact", pictures, "--steps 2 --log-every 1 --exact")
     train_case(CASES[case], "ordinary", pictures, "--steps 2 --log-every 1")

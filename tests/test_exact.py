@@ -14,6 +14,7 @@ from torch import nn
 
 from exact_worker import CASES, train_exactly
 from gan_common import UserError
+from gan_common.evaluation import FixedInputs
 from gan_common.run import exactness
 from gan_common.training import normal, sums
 from gan_common.training.layout import Layout
@@ -146,6 +147,30 @@ def test_shared_passes_that_are_asked_for_in_another_order_give_the_same_bits():
 def test_a_network_without_batch_norm_takes_several_samples_at_once(batch_size, sizes):
     batch = next(toy(exact=True, batch_size=batch_size, norm_group=8).batches())
     assert [len(micro.z) for _, micro in batch.visit("")] == sizes
+
+
+def test_what_networks_are_given_is_aligned_because_matrix_products_round_by_address():
+    def own_stream(draw):
+        return torch.zeros(8, 3)[draw.layout.rows(8, draw.groups)]
+
+    class Kept:
+        state = {"odd": torch.zeros(1), "matrix": torch.zeros(3, 3)}  # noqa: RUF012
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    for steps in (1, 2):
+        t, kept = toy(exact=True, steps=steps), Kept()
+        t.run.track(kept=kept)
+        for step in t.run.steps():
+            batch = step.batch(z=normal(3), own=own_stream)
+        t.run.finish(t.G)
+    tensors = [each for _, micro in batch.visit("") for each in (micro.z, micro.own)] + list(kept.state.values())
+    tensors += [chunk[0] for chunk in FixedInputs(640, normal(3), seed=0, device=torch.device("cpu"))]
+    assert {each.data_ptr() % 64 for each in tensors} == {0}
 
 
 def test_a_shared_pass_runs_once_unless_accumulating():

@@ -58,7 +58,8 @@ def normalisation(norm: Norm, channels: int) -> nn.Module:
 
 def add_spectral_norm(network: nn.Module) -> None:
     for layer in list(network.modules()):
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        # On the meta device only sizes matter, and its first iterations would take seconds.
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and not layer.weight.is_meta:
             parametrizations.spectral_norm(layer)
 
 

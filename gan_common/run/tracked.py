@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.scheduler import AcceleratedScheduler
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from gan_common.data import Domains, ImageSet
 from gan_common.data.serving import is_served
@@ -126,7 +127,9 @@ class Tracked:
             state = state | per_process[self._rank]
         for name, tracked in self._stateful.items():
             try:
-                tracked.load_state_dict(state[name])
+                # Other objects may keep what they are given, and a file's tensors start where products round otherwise.
+                copies = isinstance(tracked, Player | EMA | nn.Module)
+                tracked.load_state_dict(state[name] if copies else tree_map_only(Tensor, Tensor.clone, state[name]))
             except (KeyError, RuntimeError, ValueError) as error:
                 raise UserError(
                     f"The checkpoint does not fit {name}, so the script has changed since: {error!s:.300}\n"

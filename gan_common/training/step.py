@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.layout import Layout
@@ -78,8 +79,10 @@ class Step:
             return [[each[index] for each in drawn] for index in range(len(layout.micro_batches))]
         draw = Draw(self._seed, name, self.number, self._draws[name], layout, self._device)
         self._draws[name] += 1
-        if layout.is_exact:  # a stream's arithmetic, such as a warp's, may round differently for more rows at once
+        if layout.is_exact:
+            # A stream's arithmetic may round differently for more rows at once, and a network's at another address.
             values = [stream(replace(draw, groups=groups)) for groups in layout.micro_batches]
+            values = tree_map_only(Tensor, Tensor.clone, values)
         else:
             share = stream(draw)
             values = [layout.cut(share, groups) for groups in layout.micro_batches]

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from gan_common.files import digest
 from gan_common.training.layout import Layout
@@ -95,7 +94,8 @@ class Draw:
         Args:
             values: This process's rows.
         """
-        tensor = torch.as_tensor(values)
+        # A copy, because NumPy's arrays start at any address, and matrix products round differently at some.
+        tensor = values if isinstance(values, Tensor) else torch.tensor(values)
         if tensor.is_floating_point():
             tensor = tensor.to(torch.get_default_dtype())
         if self.device.type == "cuda" and not tensor.is_cuda:
@@ -115,8 +115,7 @@ def once_per_share(stream: Stream) -> Stream:
     def rows(draw: Draw) -> Any:
         if draw.groups is None:
             return stream(draw)
-        # Copies, because a kernel may round differently when its input starts at another address.
-        return tree_map_only(Tensor, Tensor.clone, draw.layout.cut(latest(replace(draw, groups=None)), draw.groups))
+        return draw.layout.cut(latest(replace(draw, groups=None)), draw.groups)
 
     return rows
 

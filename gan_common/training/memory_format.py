@@ -18,13 +18,19 @@ def choose_memory_format(network: Network, channels_last: bool | None = None) ->
         origins = [type(layer).__module__ for layer in network.modules()]
         is_ours = origins[0].startswith("gan_common.") and all(each.startswith(_KNOWN_MODULES) for each in origins)
         # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189).
-        channels_last = is_ours and not any(each.is_mps for each in network.parameters())
+        is_on_mps = any(each.is_mps for each in network.parameters())
+        channels_last = is_ours and not is_on_mps and not any(map(_is_instance_norm, network.modules()))
     weights = [each for each in (*network.parameters(), *network.buffers()) if each.ndim == 4]
     if channels_last and weights:
         for weight in weights:
             weight.data = weight.data.to(memory_format=torch.channels_last)
         network.register_forward_hook(_contiguous_outputs)
     return network
+
+
+def _is_instance_norm(layer: nn.Module) -> bool:
+    """On a CPU it is several times slower channels-last."""
+    return isinstance(layer, nn.GroupNorm) and layer.num_groups == layer.num_channels > 1
 
 
 def _contiguous_outputs(network: nn.Module, inputs: Any, output: Any) -> Any:

@@ -1,9 +1,10 @@
 """What the usual mistakes cost: score curves for those of scaling, and gradient errors for the others.
 
-    python benchmarks/pitfalls.py FOLDER
+    python benchmarks/pitfalls.py [FOLDER]
 
 The curves are means of three seeds of train_dcgan.py at a batch of 16, and go to FOLDER/pitfalls.png. Eight shares
 of 2 are computed by accumulation, which the tests show to equal eight processes. FOLDER keeps the runs.
+Without one, the curves are left out, and the rest takes seconds.
 """
 
 import multiprocessing
@@ -19,13 +20,13 @@ import torch
 import tyro
 from scores import curve
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, l1_loss
 
 from gan_common.data import load_images
 from gan_common.evaluation.plots import curves_picture
 from gan_common.losses import AdversarialLoss, weighted_mean
-from gan_common.models import Classifier, DCGANDiscriminator, DCGANGenerator
-from gan_common.training import streams
+from gan_common.models import Autoencoder, Classifier, DCGANDiscriminator, DCGANGenerator, PatchDiscriminator
+from gan_common.training import HistoryPool, keyed_rng, streams
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_dcgan.py"
 RECIPE = "--batch-size 16 --norm-group 2 --steps 1500 --fid-features resnet18 --eval-samples 1000 --wandb disabled"
@@ -90,7 +91,33 @@ def gradient_errors() -> dict[str, float]:
     return {name: float((wrong - right).norm() / right.norm()) for name, (wrong, right) in pairs.items()}
 
 
-def main(folder: Path, /) -> None:
+def adaptive_weights() -> tuple[float, float, float]:
+    """The weight of a batch of 8, the mean of its single images', and the error of the gradient that those give."""
+    torch.manual_seed(0)
+    real = torch.tensor(load_images("flowers-sample", 64).images[:8]) / 127.5 - 1
+    G, D = Autoencoder(64, 3, 16, halvings=2), PatchDiscriminator(64, 3, 32)
+
+    def weight_and_gradient(images: Tensor) -> tuple[Tensor, Tensor]:
+        made = G(images).images
+        terms = l1_loss(made, images), -D(made).mean()
+        norms = [torch.autograd.grad(each, G.last_weight, retain_graph=True)[0].norm() for each in terms]
+        weight = norms[0] / (norms[1] + 1e-4)
+        gradients = torch.autograd.grad(terms[0] + 0.5 * weight * terms[1], list(G.parameters()))
+        return weight, torch.cat([each.flatten() for each in gradients])
+
+    weight, right = weight_and_gradient(real)
+    weights, wrong = (torch.stack(each).mean(0) for each in zip(*map(weight_and_gradient, real.split(1)), strict=True))
+    return float(weight), float(weights), float((wrong - right).norm() / right.norm())
+
+
+def age_of_replayed_fakes(processes: int) -> float:
+    """In steps, with a batch of 8 and a pool of 50 on each process. A fake is the number of the step that made it."""
+    pool, rng = HistoryPool(50), keyed_rng(0)
+    ages = torch.cat([step - pool.exchange(torch.full((8 // processes,), step), rng) for step in range(20_000)])
+    return float(ages[ages > 0].double().mean())
+
+
+def compare_curves(folder: Path) -> None:
     with multiprocessing.get_context("spawn").Pool(maxtasksperchild=1) as pool:
         jobs = {
             name: [pool.apply_async(scores, (folder, key, seed)) for seed in SEEDS] for key, name in VARIANTS.items()
@@ -102,8 +129,21 @@ def main(folder: Path, /) -> None:
             last = ", ".join(f"{run[max(run)]:.1f}" for run in runs)
             print(f"{name}: {curves[name][-1][1]:.1f} ({last})", flush=True)
     curves_picture({"ResNet-18 distance, mean of three seeds": curves}, "step").save(folder / "pitfalls.png")
+
+
+def main(folder: Path | None = None, /) -> None:
+    if folder:
+        compare_curves(folder)
     for name, error in gradient_errors().items():
         print(f"{name}: the gradient is off by {error:.0%}")
+    print(
+        "adaptive weight {:.3f}, and {:.3f} from single images: the gradient is off by {:.0%}".format(
+            *adaptive_weights()
+        )
+    )
+    for processes in (1, 8):
+        age = age_of_replayed_fakes(processes)
+        print(f"a pool on each of {processes} process(es): replayed fakes are {age:.0f} steps old")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
 """The wheel, and --help."""
 
+import importlib
 import re
 import shutil
 import sys
 import zipfile
 from dataclasses import fields
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import copy_script
-import train_cgan
-import train_dcgan
-import train_domain_adaptation
-import train_minimal
 from gan_common import UserError
 from gan_common.run import parse_settings
 from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, config
@@ -46,8 +44,10 @@ def test_a_template_never_replaces_a_file():
     assert Path("train_cgan.py").read_text() == "edited"
 
 
-@pytest.mark.parametrize("script", [train_minimal, train_dcgan, train_cgan, train_domain_adaptation])
-def test_help_is_grouped_and_describes_every_flag(script, capsys, monkeypatch):
+@pytest.mark.parametrize("name", sorted(each.stem for each in ROOT.glob("scripts/train_*.py")))
+def test_each_script_is_a_template_whose_help_is_grouped_and_describes_every_flag(name, capsys, monkeypatch):
+    assert name in get_args(copy_script.Template)
+    script = importlib.import_module(name)
     monkeypatch.setenv("COLUMNS", "500")
     with pytest.raises(SystemExit):
         parse_settings(script.Settings, args=["--help"])

@@ -200,6 +200,13 @@ def test_the_scores_and_the_grid_are_of_the_exported_network_on_held_out_pairs(p
         assert (grid[:, 2:98:6, 2 + 98 * column :][:, :, :96:6] - images[0].float()).abs().max() < 0.51
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_fp16_finds_a_loss_scale_and_trains(name, pictures):
+    run_script(name, pictures, f"{QUIET} --mixed-precision fp16 --batch-size 2 --steps 12 --output-dir run")
+    row = metrics("run")[-1]
+    assert row["train/g_skipped"] < 10 and row["train/g_grad_norm"] > 0 and row["train/d_grad_norm"] > 0
+
+
 def test_cyclegans_two_exports_are_its_two_generators(pictures):
     run_script("cyclegan", pictures, f"{QUIET} --steps 1 --output-dir run")
     for export, part in {"run/export": "first", "run/export/b-to-a": "second"}.items():

@@ -59,5 +59,5 @@ DCGAN_PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 """For the unconditional script: those, photos, dcgan-paper, dcgan-paper-wide and wgan-gp."""
 
-CGAN_PRESETS: dict[str, dict[str, Any]] = {"photos": _PHOTOS | {"mismatch_weight": 0.25}, **CIFAR10_PRESETS}
+CGAN_PRESETS: dict[str, dict[str, Any]] = {"photos": _PHOTOS, **CIFAR10_PRESETS}
 """For the conditional script: photos, and those for CIFAR-10."""

@@ -61,7 +61,7 @@ class SkipGenerator(Rebuildable):
         super().__init__()
         self.sizes = _halvings(image_size)[::-1]
         widths = [width * min(2**halvings, _WIDEST) for halvings in reversed(range(len(self.sizes)))]
-        self.condition = condition_code(classes, embedding_dim, latent_dim, std=1.0)
+        self.condition = condition_code(classes, embedding_dim, latent_dim, std=0.2)  # a larger code drowns the noise
         style_size = 2 * latent_dim if self.condition else latent_dim
         self.start = nn.Linear(style_size, widths[0] * math.prod(self.sizes[0]))
         self.convolutions = nn.ModuleList(

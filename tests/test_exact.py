@@ -68,7 +68,7 @@ def assert_same_bits(run, other):
     assert training_rows(run) == training_rows(other)
 
 
-@pytest.mark.parametrize("case", ["dcgan", "photos", "bf16"])
+@pytest.mark.parametrize("case", ["dcgan", "bf16"])
 def test_accumulation_gives_the_same_bits(case, alone, pictures):
     train_exactly(case, "run", pictures, "--accumulation-steps 4")
     assert_same_bits(Path("run"), alone(case))

@@ -91,7 +91,7 @@ def check_launch(accelerator: Accelerator) -> None:
     if accelerator.device.type == "cuda" and accelerator.mixed_precision == "bf16" and best_low_precision() == "fp16":
         warn("This card only emulates bf16, without cuDNN's fast convolutions. Pass --mixed-precision fp16.")
     if sys.platform == "win32":
-        warn("Windows is untested, and several processes are known not to start there. Use WSL.")
+        warn("Windows is untested, and several processes are not expected to start there. Use WSL.")
 
 
 def _choose_device(processes: int) -> torch.device:

@@ -84,7 +84,7 @@ class Images:
                 return shared_rows(sharing, self.chunks, extract_and_count)
 
         data = self.items
-        if not isinstance(data, ImageSet) or self.through or self.rows is None:
+        if not isinstance(data, ImageSet) or self.through or self.rows is None or sharing.is_exact:
             return extract()
         images = data.fingerprint, data.images.shape, self.rows.tolist()
         name = digest(_FORMAT_VERSION, images, extractor.weights, self.device.type)  # devices round differently

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -49,7 +50,7 @@ class DCGANGenerator(Rebuildable):
         super().__init__()
         widths, bias = _stage_widths(image_size, width)[::-1], norm == "none"
         layers = [
-            nn.ConvTranspose2d(latent_dim, widths[0], 4, bias=bias),
+            _FromNoise(latent_dim, widths[0], 4, bias=bias),
             normalisation(norm, widths[0]),
             nn.ReLU(True),
         ]
@@ -103,11 +104,32 @@ class DCGANDiscriminator(Discriminator):
         if spectral_norm:
             add_spectral_norm(self)
 
+    def forward(self, images: Tensor, condition: Tensor | None = None, *, with_features: bool = False) -> Any:
+        """One logit for each image.
+
+        Args:
+            images: N x C x H x W, in [-1, 1].
+            condition: Class indices or embeddings, if the network was built for them.
+            with_features: Whether to return (logits, features), where the features are those before the last layer.
+        """
+        if self.condition is None and condition is None and not with_features:
+            return self.main(images).flatten()  # flattening the features would copy them
+        return super().forward(images, condition, with_features=with_features)
+
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         *body, head = self.main
         for layer in body:
             images = layer(images)
         return head(images).flatten(), images.flatten(1)
+
+
+class _FromNoise(nn.ConvTranspose2d):
+    """On a 1 x 1 map, a transposed convolution is one matrix product, which is several times faster."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        weight = self.weight.permute(0, 2, 3, 1)  # channels last, as it is stored for training
+        output = (input.flatten(1) @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+        return (output if self.bias is None else output + self.bias).permute(0, 3, 1, 2)
 
 
 def _stage_widths(image_size: int, width: int) -> list[int]:

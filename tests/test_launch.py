@@ -42,7 +42,8 @@ def test_a_mistake_is_said_once_with_no_traceback_of_ours(flags, message):
 def test_processes_that_would_be_independent_copies_are_refused():
     Path("mine.py").write_text(DCGAN.read_text().replace("Accelerator(**accelerator_options(cfg))", "Accelerator()"))
     output = launch("mine.py", f"{TINY} {QUIET}", processes=2, succeeds=False)
-    assert output.count("would train independent copies") == 1
+    # Old releases of Accelerate do connect them, and are refused for sending buffers.
+    assert output.count("would train independent copies") + output.count("DDP would send buffers") == 1
 
 
 def test_tasks_that_srun_started_without_a_launcher_are_refused(monkeypatch):

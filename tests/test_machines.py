@@ -147,9 +147,7 @@ def test_scoring_takes_every_core_unless_the_threads_were_chosen_or_must_be_fixe
     monkeypatch.setattr(launch, "cores", lambda: 3)
     monkeypatch.setattr(launch, "_choose_device", lambda processes: torch.device("xpu"))  # the CPU keeps one thread
     before = threads()
-    settings = RunSettings()
-    settings.exact = exact
-    accelerator_options(settings)
+    accelerator_options(RunSettings(exact=exact))
     used = feature_distance(torch.eye(3), torch.eye(3))
     assert used == ({3} if launcher_chose and not exact else before[metric_fid.KEY_METRIC_FID]) and threads() == before
 

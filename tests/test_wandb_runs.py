@@ -15,6 +15,7 @@ import train_dcgan
 from gan_common import UserError, plain_errors
 from gan_common.run import parse_settings
 from gan_common.run.naming import run_name
+from gan_common.run.wandb_trail import can_resume_offline
 from gan_common.settings.fields import split_settings
 from gan_common.training.layout import Layout
 from support import BIN, QUIET, TINY, complete, config, reset_accelerate, train
@@ -55,6 +56,11 @@ def assert_has_each_step_once(runs):
     return run
 
 
+def assert_synced_states(run, states):
+    """`wandb sync --append`, which older releases need, sends no exit code."""
+    assert run.states == (states if can_resume_offline() else ["finished"] * len(states))
+
+
 def sync_as_told(said):
     complete([BIN / "wandb", *shlex.split(re.findall("upload with: wandb (.*)", said)[-1])])
 
@@ -77,7 +83,26 @@ def test_offline_launches_sync_into_one_run_even_after_a_kill(server, capsys):
     launch_toy("offline")
     assert [[row["step"] for row in history(each)] for each in wandb_runs("run")] == [[1, 2], [3, 4, 5, 6, 7, 8, 9]]
     sync_as_told(capsys.readouterr().out)
-    assert assert_has_each_step_once(server).states == ["preempted", "finished"]
+    assert_synced_states(assert_has_each_step_once(server), ["preempted", "finished"])
+
+
+def test_a_score_that_a_bug_interrupted_arrives_from_the_next_launch(server, capsys):
+    for divisor in (0, 2):
+        reset_accelerate()
+        with suppress(ZeroDivisionError):
+            t = toy(wandb="offline", log_every=1)
+            score = t.run.evaluation(lambda t=t, divisor=divisor: t.run.report_score("x", 1 / divisor, better=None))
+            for batch in t.batches():
+                for player in (t.D, t.G):
+                    t.play(player, batch, lambda micro, t=t: t.D(t.G(micro.z)).mean())
+                if t.run.step_number == 2:
+                    score()
+            t.run.finish(t.G)
+    sync_as_told(capsys.readouterr().out)
+    (run,) = server.values()
+    assert [(row["step"], row.get("eval/x")) for row in run.rows] == [(1, None), (2, None), (2, 0.5), (3, None)]
+    assert [row["_step"] for row in run.rows] == [1, 2, 3, 4]
+    assert_synced_states(run, ["failed", "finished"])
 
 
 def test_a_run_that_goes_online_sends_what_the_server_lacks_and_leaves_nothing_to_sync(server):

@@ -94,7 +94,8 @@ def wandb_server():
             }
         if "createArtifact" in query or "createRunFiles" in query:
             return {"errors": [{"message": "no files"}]}
-        return {"data": {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}"}}}
+        viewer = {"id": "u", "entity": "me", "username": "me", "flags": "{}"}
+        return {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

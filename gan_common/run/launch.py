@@ -47,7 +47,7 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
     processes = int(os.environ.get("WORLD_SIZE", 1))
     device = _choose_device(processes)
     cpu = device.type == "cpu"
-    _share_the_cores(cpu, getattr(settings, "exact", False))
+    _share_the_cores(cpu, settings.exact)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not settings.deterministic  # every step has the same shapes
         torch.set_float32_matmul_precision("high")  # TF32, which torch's convolutions use already

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from PIL import Image
 
 from gan_common.messages import first_line, say, warn
-from gan_common.run.wandb_trail import WandbTrail
+from gan_common.run.wandb_trail import WandbTrail, can_resume_offline
 from gan_common.settings.fields import WandbSettings
 from gan_common.storage.folder import RunFolder
 
@@ -86,7 +86,7 @@ class WandbLog:
                     if isinstance(each, Image.Image | Path)
                 }
                 # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.
-                step = max(row["step"], self._run.step)
+                step = max(row["step"], self._run.step, self._trail.next_row)
                 self._accelerator.log(row | pictures, step, log_kwargs={"wandb": {"commit": True}})
                 self._last_step = max(self._last_step, row["step"])
 
@@ -107,8 +107,9 @@ class WandbLog:
             with self._forgiving():
                 if outcome == "preempted":  # a sweep then queues the run again
                     self._run.mark_preempting()
+                next_row = self._run.step
                 self._run.finish(exit_code=0 if outcome == "finished" else 1)
-                self._trail.close(self._run, self._last_step)
+                self._trail.close(self._run, self._last_step, next_row)
             self._run = None
             self._accelerator.trackers.clear()
 
@@ -121,7 +122,7 @@ class WandbLog:
                 warn(f"W&B can't go online, so it logs offline: {first_line(error)}")
         elif mode == "online":
             warn("You are not logged in to W&B, so it logs offline. Run `wandb login` first next time.")
-        self._open("offline", project, options)
+        self._open("offline", project, options if can_resume_offline() else options | {"resume": None})
 
     def _open(self, mode: str, project: str, options: dict[str, Any]) -> None:
         import wandb
@@ -138,10 +139,13 @@ class WandbLog:
             yield
         except Exception as error:
             warn(f"W&B failed and is turned off. Training and metrics.jsonl are not affected. ({first_line(error)})")
-            self._run = None
+            run, self._run = self._run, None
             self._accelerator.trackers.clear()
-            with suppress(Exception):  # or it is tried again at exit, and fails there with a traceback
-                sys.modules["wandb"].teardown(exit_code=1)
+            try:
+                run.finish(exit_code=1)
+            except Exception:  # its service is dead, and would be tried again at exit and fail there with a traceback
+                with suppress(Exception, SystemExit):  # not for a live one, which old releases may wait on for ever
+                    sys.modules["wandb"].teardown(exit_code=1)
 
 
 def chosen_mode(asked: str) -> str:

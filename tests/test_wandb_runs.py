@@ -29,6 +29,8 @@ def server(monkeypatch):
     with wandb_server() as (variables, runs):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
+        if "InternalApi" in vars(wandb):  # in 0.28 its global client keeps the service that was torn down
+            monkeypatch.setattr(wandb, "api", wandb.InternalApi())
         yield runs
         wandb.teardown()
 

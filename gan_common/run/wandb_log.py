@@ -161,6 +161,7 @@ def is_logged_in() -> bool:
     try:
         if "prompt" in inspect.signature(wandb.login).parameters:
             return bool(wandb.login(prompt=False, verify=False))
-        return bool(vars(wandb)["api"].api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))  # before W&B 0.30
+        api = vars(wandb)["InternalApi"]()  # before W&B 0.30, whose login could not be kept from prompting
+        return bool(api.api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
     except wandb.Error:
         return False

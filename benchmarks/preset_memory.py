@@ -3,24 +3,22 @@
     python benchmarks/preset_memory.py
 
 It counts every live tensor: weights, gradients, Adam's moments, the average, and activations. It does not count the
-data, the feature extractor, or a GPU's context and workspaces.
+data, its augmentation, the feature extractor, or a GPU's context and workspaces.
 """
 
 import math
 import weakref
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gan_common.augment import AUGMENT_NOISE
-from gan_common.gan import GANSettings, Regulariser
-from gan_common.losses import AdversarialLoss
+from gan_common.gan import GANSettings
+from gan_common.losses import AdversarialLoss, gradient_penalty
 from gan_common.models import build_networks
 from gan_common.presets import DCGAN_PRESETS
 from gan_common.training import layout_safe
@@ -44,27 +42,30 @@ class LiveTensors(TorchDispatchMode):
         return result
 
 
+def discriminator_pass(settings: GANSettings, D: nn.Module, fake: Tensor) -> None:
+    real = torch.empty_like(fake).requires_grad_(settings.r1_gamma > 0)
+    fake = fake.detach().requires_grad_(settings.r2_gamma > 0)
+    between = [torch.empty_like(fake).requires_grad_()] if settings.loss == "wasserstein" else []
+    judged = [(D(images), images) for images in (real, fake, *between)]
+    penalties = [gradient_penalty(logits, images) for logits, images in judged if images.requires_grad]
+    (AdversarialLoss(settings.loss).discriminator(judged[0][0], judged[1][0]) + sum(penalties)).backward()
+
+
 def peak_gigabytes(preset: Mapping[str, Any]) -> float:
     settings = GANSettings(**{name: each for name, each in preset.items() if hasattr(GANSettings, name)})
-    regulariser, loss = Regulariser(settings), AdversarialLoss(settings.loss)
-    rows, side = math.ceil(settings.batch_size / settings.accumulation_steps), settings.image_size
-    step: Any = SimpleNamespace(every=lambda steps: True)
+    loss, rows = AdversarialLoss(settings.loss), math.ceil(settings.batch_size / settings.accumulation_steps)
     with torch.device("meta"):
-        G, D = build_networks(settings, 3, has_penalty=regulariser.has_penalty)
+        G, D = build_networks(settings, 3, has_penalty=settings.has_penalty)
         for network in (G, D):
             layout_safe(network, settings.norm_group)
-        micro: Any = SimpleNamespace(mix=torch.empty(rows, 1, 1, 1), jitter=torch.empty(rows, 2, AUGMENT_NOISE))
         with LiveTensors() as live:
             # Without accumulation, G's pass is kept through D's turn for its own.
             with torch.set_grad_enabled(settings.accumulation_steps == 1):
-                generated = G(torch.empty(rows, settings.latent_dim))
-            real, fake = regulariser.augment(torch.empty(rows, 3, side, side), generated, micro)
-            real_logits, fake_logits, penalties = regulariser.logits_and_penalties(D, real, fake, micro, step)
-            (loss.discriminator(real_logits, fake_logits) + sum(penalties.values())).backward()
-            del real_logits, fake_logits, penalties
+                fake = G(torch.empty(rows, settings.latent_dim))
+            discriminator_pass(settings, D, fake)
             D.requires_grad_(False)
             fake = fake if fake.requires_grad else G(torch.empty(rows, settings.latent_dim))
-            loss.generator(D(fake), D(real) if loss.is_paired else None).backward()
+            loss.generator(D(fake), D(torch.empty_like(fake)) if loss.is_paired else None).backward()
     weights = sum(each.nbytes for network in (G, D) for each in network.parameters())
     return (live.peak + _COPIES_OF_A_WEIGHT * weights) / 1e9
 

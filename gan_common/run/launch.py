@@ -47,7 +47,7 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
     processes = int(os.environ.get("WORLD_SIZE", 1))
     device = _choose_device(processes)
     cpu = device.type == "cpu"
-    _share_the_cores(cpu, getattr(settings, "exact", False))
+    _share_the_cores(cpu, settings.exact)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = not settings.deterministic  # every step has the same shapes
         torch.set_float32_matmul_precision("high")  # TF32, which torch's convolutions use already
@@ -91,7 +91,7 @@ def check_launch(accelerator: Accelerator) -> None:
     if accelerator.device.type == "cuda" and accelerator.mixed_precision == "bf16" and best_low_precision() == "fp16":
         warn("This card only emulates bf16, without cuDNN's fast convolutions. Pass --mixed-precision fp16.")
     if sys.platform == "win32":
-        warn("Windows is untested, and several processes are known not to start there. Use WSL.")
+        warn("Windows is untested, and several processes are not expected to start there. Use WSL.")
 
 
 def _choose_device(processes: int) -> torch.device:

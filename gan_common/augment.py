@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-__all__ = ["AUGMENT_NOISE", "Augmentation", "Warp", "diff_augment"]
+__all__ = ["AUGMENT_NOISE", "Augmentation", "Repaint", "Warp", "diff_augment"]
 
 Augmentation = Literal["color", "translation", "cutout"]
 """One of color, translation and cutout."""
@@ -19,7 +19,7 @@ AUGMENT_NOISE = 7
 
 @dataclass(frozen=True)
 class Warp:
-    """A random zoom, stretch, turn and shift of each image, for training a classifier. Edges are repeated."""
+    """A random zoom, stretch, turn and shift of each image, for training a classifier."""
 
     NOISE: ClassVar[int] = 5
     """How many uniform numbers a warp needs for each image."""
@@ -32,6 +32,8 @@ class Warp:
     """The image turns by up to this angle, either way."""
     shift: float = 0.0
     """The image moves by up to this share of its size, on top of the room that a crop leaves."""
+    outside: Literal["edge", "black"] = "edge"
+    """What shows beyond the image: its edges, repeated, or black."""
 
     def __call__(self, images: Tensor, noise: Tensor) -> Tensor:
         """The warped images.
@@ -44,17 +46,41 @@ class Warp:
         height = 1 / (self.zoom[0] * (self.zoom[1] / self.zoom[0]) ** ((zoom + 1) / 2))  # of the view, in images
         width, angle = height * self.stretch**stretch, torch.deg2rad(self.degrees * turn)
         room_x, room_y = ((1 - side).clamp(min=0) + 2 * self.shift for side in (width, height))
-        rows = [
-            width * angle.cos(),
-            -height * angle.sin(),
-            room_x * right,
-            width * angle.sin(),
-            height * angle.cos(),
-            room_y * down,
-        ]
+        cos, sin = angle.cos(), angle.sin()
+        rows = [width * cos, -height * sin, room_x * right, width * sin, height * cos, room_y * down]
         grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
-        x, y = (grid[..., axis].clamp(1 / size - 1, 1 - 1 / size) for axis, size in enumerate(images.shape[:1:-1]))
-        return F.grid_sample(images, torch.stack([x, y], -1), align_corners=False)  # MPS has no border padding
+        if self.outside == "black":
+            return F.grid_sample(images + 1, grid, align_corners=False) - 1
+        for axis, size in enumerate(images.shape[:1:-1]):  # MPS has no border padding
+            grid[..., axis].clamp_(1 / size - 1, 1 - 1 / size)
+        return F.grid_sample(images, grid, align_corners=False)
+
+
+@dataclass(frozen=True)
+class Repaint:
+    """Multiplies images by a random colour and a random texture, of either sign, so that only their shapes remain."""
+
+    _TEXTURE_SIDES: ClassVar[tuple[int, ...]] = (4, 9, 20)
+    NOISE: ClassVar[int] = 5 + sum(1 + side**2 for side in _TEXTURE_SIDES)
+    """How many uniform numbers it needs for each image."""
+
+    share: float = 1.0
+    """The share of the images that it changes."""
+
+    def __call__(self, images: Tensor, noise: Tensor) -> Tensor:
+        """The repainted images.
+
+        Args:
+            images: N x C x H x W, in [-1, 1].
+            noise: N x `Repaint.NOISE` numbers in [0, 1), which decide each image's paint.
+        """
+        sizes = [1, 1, 3, *(1 + side**2 for side in self._TEXTURE_SIDES)]
+        coin, grey, tint, *textures = noise[:, :, None, None].split(sizes, 1)
+        paint = 0.8 * (2 * grey - 1) + 0.4 * (2 * tint[:, : images.shape[1]] - 1)
+        for side, texture in zip(self._TEXTURE_SIDES, textures, strict=True):
+            strength, pattern = texture[:, :1], 2 * texture[:, 1:].reshape(-1, 1, side, side) - 1
+            paint = paint + strength * F.interpolate(pattern, images.shape[2:], mode="bilinear")
+        return torch.where(coin < self.share, (images * paint).clamp(-1, 1), images)
 
 
 def diff_augment(images: Tensor, noise: Tensor, policy: Collection[Augmentation]) -> Tensor:

@@ -2,19 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import relu, softplus
+from torch.nn.functional import cross_entropy, relu, softplus
 
 from gan_common.logits import require_logits
 from gan_common.messages import UserError
 
-__all__ = ["AdversarialLoss", "LossName", "entropy_weight", "feature_matching", "gradient_penalty", "weighted_mean"]
+__all__ = [
+    "AdversarialLoss",
+    "LossName",
+    "class_confusion",
+    "confusion_terms",
+    "consistency",
+    "entropy_weight",
+    "feature_matching",
+    "gradient_penalty",
+    "outer_product",
+    "weighted_mean",
+]
 
 LossName = Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"]
 """One of non-saturating, hinge, least-squares, wasserstein and relativistic."""
+
+_LONGEST_OUTER_PRODUCT = 2**18  # a discriminator for it takes 1 GB to train
+_PROJECTED_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,62 @@ def entropy_weight(logits: Tensor) -> Tensor:
     return 1 + torch.exp(-torch.special.entr(_widen(logits.detach()).softmax(1)).sum(1))
 
 
+def outer_product(logits: Tensor, features: Tensor) -> Tensor:
+    """What CDAN's discriminator sees: each class's probability, without gradient, times each feature.
+
+    Above 262,144 products it is the paper's randomised map of 1,024 numbers, which keeps inner products on average.
+
+    Args:
+        logits: A classifier's output, N x classes.
+        features: What it computed them from, N x D.
+    """
+    probabilities = logits.detach().softmax(1)
+    if logits.shape[1] * features.shape[1] <= _LONGEST_OUTER_PRODUCT:
+        return (probabilities[:, :, None] * features[:, None, :]).flatten(1)
+    of_classes, of_features = _projections(logits.shape[1], features.shape[1], features.device, features.dtype)
+    return (probabilities @ of_classes) * (features @ of_features) / _PROJECTED_LENGTH**0.5
+
+
+def consistency(logits: Tensor, teacher_logits: Tensor, threshold: float) -> Tensor:
+    """The cross-entropy with the teacher's class where the teacher is sure, and 0 elsewhere (Sohn et al. 2020).
+
+    Args:
+        logits: A classifier's output for augmented images, N x classes.
+        teacher_logits: An output for the same images without augmentation. It gets no gradient.
+        threshold: The probability from which the teacher counts as sure.
+    """
+    confidence, labels = _widen(teacher_logits.detach()).softmax(1).max(1)
+    return (cross_entropy(_widen(logits), labels, reduction="none") * (confidence >= threshold)).mean()
+
+
+def confusion_terms(logits: Tensor, temperature: float = 2.5) -> Tensor:
+    """What each sample adds to the diagonal and to the row sums of MCC's confusion matrix, as N x 2 x classes.
+
+    The loss needs no more of that matrix, which would grow with the square of the classes.
+
+    Args:
+        logits: A classifier's output, N x classes.
+        temperature: The logits are divided by it, which softens overconfident predictions.
+    """
+    softened = _widen(logits) / temperature
+    probabilities = softened.softmax(1)
+    return entropy_weight(softened)[:, None, None] * torch.stack([probabilities.square(), probabilities], 1)
+
+
+def class_confusion(terms: Tensor, global_mean: Tensor) -> Tensor:
+    """MCC (Jin et al. 2020): the share of each class's row of the confusion matrix that is off the diagonal, averaged.
+
+    It has the value of the global batch, and the gradient that this micro-batch contributes to that.
+
+    Args:
+        terms: The `confusion_terms` of this micro-batch.
+        global_mean: Their mean over the global batch, from `Batch.mean`.
+    """
+    own = terms.mean(0)
+    diagonal, row_sums = global_mean + (own - own.detach())
+    return 1 - (diagonal / (row_sums + 1e-12)).mean()  # a class's probabilities may all round to 0
+
+
 def weighted_mean(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """One loss from several sources, whatever their batch sizes.
 
@@ -132,6 +203,14 @@ def weighted_mean(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """
     terms = [weight * _widen(loss) for loss, weight in zip(losses, weights, strict=True)]
     return torch.stack(terms).sum() / sum(weights)
+
+
+@cache
+def _projections(classes: int, features: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The same in every process and launch, so no checkpoint needs to hold them."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(classes + features, _PROJECTED_LENGTH, generator=generator, dtype=torch.float32)
+    return values.to(device, dtype).split([classes, features])
 
 
 def _widen(values: Tensor) -> Tensor:

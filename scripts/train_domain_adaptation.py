@@ -1,13 +1,15 @@
 """Adversarial domain adaptation: learn a classifier from labelled sources that works on an unlabelled target.
 
-    accelerate launch scripts/train_domain_adaptation.py --source drawings paintings --target photos --backbone resnet18
+    accelerate launch scripts/train_domain_adaptation.py --preset photos --source drawings paintings --target photos
 
 Each step has two turns. D learns to tell the domains apart by the outputs of the task network T. Then D is frozen,
 and T learns the sources' labels and to fool D. Copy this file anywhere and edit it: all it needs is `gan_common`.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -16,13 +18,29 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
 from gan_common import UserError, plain_errors
-from gan_common.augment import Warp
+from gan_common.augment import Repaint, Warp
 from gan_common.data import DomainSettings, image_stream, load_domains
 from gan_common.evaluation import AdaptationEvaluator
-from gan_common.losses import entropy_weight
+from gan_common.losses import class_confusion, confusion_terms, consistency, entropy_weight, outer_product
 from gan_common.models import Backbone, Classifier, DomainDiscriminator
-from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, option, parse_settings
+from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, added, option, parse_settings
 from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, layout_safe, lr_schedule
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "digits": {
+        "backbone": "strokes", "channels": 3, "augment": "framed-digits", "repaint": 0.6, "lr": 3e-3, "momentum": 0.9,
+        "adversarial_weight": 0.1, "mcc_weight": 1.0, "consistency_weight": 1.0,
+    },
+    "photos": {
+        "backbone": "resnet18", "image_size": 96, "batch_size": 32, "steps": 300, "momentum": 0.9,
+        "method": "cdan", "mcc_weight": 1.0,
+    },
+}  # fmt: skip
+WARPS = {
+    "digits": Warp(zoom=(0.7, 1.4), stretch=1.25, degrees=15, shift=0.06),
+    "framed-digits": Warp(zoom=(0.7, 1.4), stretch=1.25, degrees=15, shift=0.06, outside="black"),
+    "photos": Warp(zoom=(1.0, 1.5)),
+}
 
 
 @dataclass(kw_only=True)
@@ -35,20 +53,28 @@ class Settings(DomainSettings, RunSettings):
     """The unlabelled images to adapt to. Any labels that they have are used for reporting alone."""
 
     method: Literal["source-only", "minimax", "inverted", "dann", "cdan"] = "inverted"
-    """How T uses D. With source-only it does not, and the target is optional."""
+    """How T uses D. source-only is the baseline: T learns nothing from the target, whatever the weights below."""
     d_input: Literal["features", "probabilities"] = "features"
     """What D looks at. With cdan it looks at the outer product of the two."""
     adversarial_weight: float = 1.0
     """Weight of the adversarial term in T's loss. dann and cdan ramp up to it."""
+    mcc_weight: float = added(0.0)
+    """Weight of the confusion between classes on the target (Jin et al. 2020), after a ramp."""
+    consistency_weight: float = added(0.0)
+    """Weight of teaching T, on augmented target images, what it is sure of on their originals, after a ramp."""
+    consistency_threshold: Annotated[float, Limits(0, 1)] = added(0.9)
+    """The probability from which T counts as sure."""
 
     backbone: Backbone = "small"
-    """A small network for digits, trained from scratch, or a ResNet pretrained on ImageNet."""
+    """small or strokes, trained from scratch; or resnet18, resnet50, dinov2-small or timm/NAME, pretrained."""
     image_size: Annotated[int, Limits(8)] | None = None
-    """By default 32 for the small backbone and 224 for a ResNet."""
+    """By default 32 from scratch and 224 for a pretrained backbone."""
     width: Count = 32
-    """Channels of the small backbone's first layers."""
-    augment: Literal["digits", "photos", "none"] | None = None
-    """Random warps, or random crops and flips. By default digits for the small backbone and photos for a ResNet."""
+    """Channels of the first layers of small and strokes."""
+    augment: Literal["digits", "framed-digits", "photos", "none"] | None = None
+    """Warps, warps on black, or crops and flips. By default digits from scratch and photos if pretrained."""
+    repaint: Annotated[float, Limits(0, 1)] = added(0.0)
+    """The share of the sources' images that get a random colour and texture."""
 
     batch_size: Count = 64
     """The target's global batch, and that of each source unless --source-batch-sizes says otherwise."""
@@ -58,6 +84,8 @@ class Settings(DomainSettings, RunSettings):
     """T's learning rate."""
     pretrained_lr_factor: float = 0.1
     """A pretrained backbone learns at this share of it."""
+    momentum: Annotated[float, Limits(0, 0.999)] = added(0.5)
+    """The first beta of T's Adam."""
     d_lr: float = 1e-3
     """D's learning rate."""
     lr_schedule: ScheduleName = "cosine"
@@ -80,38 +108,36 @@ class Weights(NamedTuple):
     mean_trust: dict[str, Tensor]  # for cdan: the mean entropy weight in the domain's global batch
 
 
-WARPS = {"digits": Warp(zoom=(0.7, 1.4), stretch=1.25, degrees=15, shift=0.06), "photos": Warp(zoom=(1.0, 1.5))}
-
-
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)
-    is_small = cfg.backbone == "small"
+    is_small = cfg.backbone in ("small", "strokes")
     image_size = cfg.image_size or (32 if is_small else 224)
     augment = cfg.augment or ("digits" if is_small else "photos")
 
-    if cfg.source and not cfg.target and cfg.method != "source-only":
+    adapts = cfg.method != "source-only"
+    if adapts and cfg.source and not cfg.target:
         raise UserError(f"--method {cfg.method} needs a --target. Pass one, or use --method source-only.")
-    run.check_sizes(lambda: Classifier(["a", "b"], cfg.backbone, width=cfg.width), (1, image_size, image_size))
+    run.check_sizes(lambda: Classifier(["a", "b"], cfg.backbone, image_size, 3, cfg.width), (1, image_size, image_size))
 
     domains = load_domains(cfg, image_size, cfg.batch_size)
-    flip, warp = augment == "photos", WARPS.get(augment)
+    stream = partial(image_stream, flip=augment == "photos", warp=WARPS.get(augment))
     sources = [
-        image_stream(part.data, flip=flip, warp=warp, rows=part.rows, paired_with=part.labels, batch_size=size)
+        stream(part.data, repaint=Repaint(cfg.repaint), rows=part.rows, paired_with=part.labels, batch_size=size)
         for part, size in zip(domains.sources, domains.batch_sizes, strict=True)
     ]
-    targets = [image_stream(part.data, flip=flip, warp=warp, rows=part.rows) for part in [domains.target] if part]
+    targets = [stream(part.data, rows=part.rows, with_originals=True) for part in [domains.target] if part]
 
-    def make_player(network: nn.Module, groups: list[dict[str, Any]]) -> Player:
+    def make_player(network: nn.Module, groups: list[dict[str, Any]], momentum: float = 0.5) -> Player:
         layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split
-        optimizer = torch.optim.Adam(groups, betas=(0.5, 0.999), fused=True)
+        optimizer = torch.optim.Adam(groups, betas=(momentum, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule, warmup_steps=100))
 
     classifier = Classifier(domains.classes, cfg.backbone, image_size, domains.channels, cfg.width)
     classifier.load_pretrained()
     backbone_lr = cfg.lr if is_small else cfg.lr * cfg.pretrained_lr_factor
     top = {"params": [*classifier.neck.parameters(), *classifier.head.parameters()], "lr": cfg.lr}
-    T = make_player(classifier, [top, {"params": classifier.backbone.parameters(), "lr": backbone_lr}])
+    T = make_player(classifier, [top, {"params": classifier.backbone.parameters(), "lr": backbone_lr}], cfg.momentum)
 
     example = Prediction(torch.ones(1, len(domains.classes)), torch.ones(1, classifier.feature_size))
     discriminator = DomainDiscriminator(what_d_sees(cfg, example).shape[1])
@@ -128,16 +154,18 @@ def main(cfg: Settings) -> None:
         if targets:  # with source-only, D only watches
             with D.turn(batch) as micro_batches:  # T is frozen, and D steps once at the end
                 if cfg.method == "cdan":
-                    weights.mean_trust.update({name: mean_trust(T, batch, name) for name in weights.of_domain})
+                    for name in weights.of_domain:
+                        weights.mean_trust[name] = global_mean(entropy_weight, T, batch, name)
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
                         loss, accuracy = discriminator_loss(cfg, D, predict(T, images_of(micro)), weights)
                         D.backward(loss, accuracy=accuracy)
 
         with T.turn(batch) as micro_batches:
+            mean_confusion = global_mean(confusion_terms, T, batch, "target") if adapts and cfg.mcc_weight else None
             for micro in micro_batches:
                 with accelerator.accumulate(T.model):
-                    loss, logged = task_loss(cfg, T, D, micro, weights, step)
+                    loss, logged = task_loss(cfg, T, D, micro, weights, mean_confusion, step)
                     T.backward(loss, **logged)
 
         if step.every(cfg.eval_every, and_last=True):
@@ -164,28 +192,39 @@ def discriminator_loss(
 
 
 def task_loss(
-    cfg: Settings, T: Player, D: Player, micro: MicroBatch, weights: Weights, step: Step
+    cfg: Settings, T: Player, D: Player, micro: MicroBatch, weights: Weights, mean_confusion: Tensor | None, step: Step
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The weighted mean of the sources' cross-entropies, plus the adversarial term. Also returns the parts, to log."""
+    """The weighted mean of the sources' cross-entropies, plus the target's terms. Also returns the parts, to log."""
     predictions = predict(T, images_of(micro, with_target=cfg.method != "source-only"))
     labels = {f"source_{index}": each for index, (_, each) in enumerate(micro.sources)}
     supervised = {name: cross_entropy(predictions[name].logits, labels[name]) for name in labels}
     loss = torch.stack([weights.of_domain[name] * each for name, each in supervised.items()]).sum()
-    logged = {f"{name}_loss": each for name, each in supervised.items()}
-    if cfg.method != "source-only":
-        logged["adversarial"] = adversarial_term(cfg, D, predictions, weights, step)
-        loss = loss + cfg.adversarial_weight * logged["adversarial"]
-    return loss, logged
+    parts = {f"{name}_loss": each for name, each in supervised.items()}
+    if cfg.method == "source-only":
+        return loss, parts
+
+    ramp = math.tanh(5 * min(step.number / step.horizon, 1))  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
+    parts["adversarial"] = adversarial_term(cfg, D, predictions, weights, ramp)
+    loss = loss + cfg.adversarial_weight * parts["adversarial"]
+    if mean_confusion is not None:
+        parts["mcc"] = class_confusion(confusion_terms(predictions["target"].logits), mean_confusion)
+        loss = loss + ramp * cfg.mcc_weight * parts["mcc"]
+    if cfg.consistency_weight:
+        ((_, originals),) = micro.targets
+        with torch.no_grad():
+            teacher_logits, _ = T(originals)
+        parts["consistency"] = consistency(predictions["target"].logits, teacher_logits, cfg.consistency_threshold)
+        loss = loss + ramp * cfg.consistency_weight * parts["consistency"]
+    return loss, parts
 
 
 def adversarial_term(
-    cfg: Settings, D: Player, predictions: dict[str, Prediction], weights: Weights, step: Step
+    cfg: Settings, D: Player, predictions: dict[str, Prediction], weights: Weights, ramp: float
 ) -> Tensor:
     if cfg.method == "minimax":  # minus D's loss on the target
         return -softplus(D(what_d_sees(cfg, predictions["target"]))).mean()
     if cfg.method == "inverted":  # the target, labelled as a source (Tzeng et al. 2017)
         return softplus(-D(what_d_sees(cfg, predictions["target"]))).mean()
-    ramp = math.tanh(5 * min(step.number / step.horizon, 1))  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
     d_loss, _ = discriminator_loss(cfg, D, predictions, weights)
     return -ramp * d_loss
 
@@ -193,7 +232,7 @@ def adversarial_term(
 def images_of(micro: MicroBatch, with_target: bool = True) -> dict[str, Tensor]:
     images = {f"source_{index}": each for index, (each, _) in enumerate(micro.sources)}
     if with_target:
-        (images["target"],) = micro.targets
+        ((images["target"], _),) = micro.targets
     return images
 
 
@@ -204,16 +243,16 @@ def predict(T: Player, images: dict[str, Tensor]) -> dict[str, Prediction]:
 
 def what_d_sees(cfg: Settings, prediction: Prediction) -> Tensor:
     logits, features = prediction
-    if cfg.method == "cdan":  # the outer product of Long et al. 2018
-        return (logits.detach().softmax(1)[:, :, None] * features[:, None, :]).flatten(1)
+    if cfg.method == "cdan":  # Long et al. 2018
+        return outer_product(logits, features)
     return features if cfg.d_input == "features" else logits.softmax(1)
 
 
-def mean_trust(T: Player, batch: Batch, domain: str) -> Tensor:
-    """Over the global batch. A micro-batch's own mean would make the run depend on the layout."""
-    return batch.mean(lambda micro: entropy_weight(Prediction(*T.shared(images_of(micro)[domain])).logits))
+def global_mean(of_logits: Callable[[Tensor], Tensor], T: Player, batch: Batch, domain: str) -> Tensor:
+    """Over the domain's global batch. A micro-batch's own mean would make the run depend on the layout."""
+    return batch.mean(lambda micro: of_logits(Prediction(*T.shared(images_of(micro)[domain])).logits))
 
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse_settings(Settings))
+        main(parse_settings(Settings, PRESETS))

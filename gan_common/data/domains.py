@@ -14,7 +14,7 @@ from gan_common.data.sources.listing import NO_LABEL_FILE
 from gan_common.data.sources.names import distinct_classes, matching_name
 from gan_common.limits import Limits
 from gan_common.messages import UserError, say, some_of
-from gan_common.settings.fields import location
+from gan_common.settings.fields import added, location
 from gan_common.training.streams import keyed_rng
 
 Value = TypeVar("Value")
@@ -35,6 +35,16 @@ class DomainSettings(DataSettings):
     """Labelled target images to report accuracy on. By default, the target itself if it has labels."""
     target_test_split: str | None = None
     """The split of --target-test to read. By default its test split, if it has one."""
+    source_configs: tuple[str, ...] = added(())
+    """Each source's Hub config, in place of --data-config. Write auto for a source that needs none of its own."""
+    source_splits: tuple[str, ...] = added(())
+    """Each source's split, in place of --split. Write auto for a source that needs none of its own."""
+    target_config: str | None = added(None)
+    """The target's Hub config, in place of --data-config."""
+    target_split: str | None = added(None)
+    """The target's split, in place of --split."""
+    target_test_config: str | None = added(None)
+    """The Hub config of --target-test. By default the target's if they are one dataset, and else --data-config."""
     ignore_target_labels: bool = False
     """The target's folders or columns are not classes."""
     source_batch_sizes: tuple[Annotated[int, Limits(1)], ...] = ()
@@ -114,14 +124,17 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
     sizes = _for_each(names, settings.source_image_sizes, image_size, "--source-image-sizes")
     batch_sizes = _for_each(names, settings.source_batch_sizes, batch_size, "--source-batch-sizes")
     weights = _for_each(names, settings.source_weights, 1.0, "--source-weights")
+    configs = _for_each(names, settings.source_configs, "auto", "--source-configs")
+    split_names = _for_each(names, settings.source_splits, "auto", "--source-splits")
     if not sum(weights):
         raise UserError("--source-weights are all 0. Give at least one source a weight.")
 
-    sets = [_load(name, size, settings, min_classes=1) for name, size in zip(names, sizes, strict=True)]
+    readings = [_reading(settings, *own) for own in zip(configs, split_names, strict=True)]
+    sets = [_load(*each, min_classes=1) for each in zip(names, sizes, readings, strict=True)]
     settings = replace(settings, channels=3 if any(each.channels == 3 for each in sets) else 1)  # the target has no say
     sets = [
-        each if each.channels == settings.channels else load_images(name, size, settings)
-        for each, name, size in zip(sets, names, sizes, strict=True)
+        each if each.channels == settings.channels else load_images(name, size, replace(reading, channels=3))
+        for each, name, size, reading in zip(sets, names, sizes, readings, strict=True)
     ]
     classes = distinct_classes(name for each in sets for name in _present_classes(each))
     if len(classes) < 2:
@@ -133,14 +146,15 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         settings = replace(settings, label_file=None)
     unlabelled = replace(settings, label_column=None) if settings.ignore_target_labels or test_name else settings
     if target_name:
-        data = _load(target_name, image_size, unlabelled)
+        data = _load(target_name, image_size, _reading(unlabelled, settings.target_config, settings.target_split))
         # Files sort by their class folders, so the order as found would let the labels into the training.
         by_content = np.argsort([zlib.crc32(image) for image in data.images], kind="stable")
         target = Part(data, by_content, np.full(len(data), -1))
         if not settings.ignore_target_labels:
             test = _matched(data, classes, f"{target_name}. If they are not classes, pass --ignore-target-labels")
     if test_name:
-        reading = replace(settings, split=settings.target_test_split)
+        config = settings.target_test_config or (settings.target_config if test_name == target_name else None)
+        reading = _reading(replace(settings, split=None), config, settings.target_test_split)
         test = _matched(_load(test_name, image_size, reading, prefer_test=True), classes, test_name)
         if len(test.rows) < len(test.data):
             raise UserError(
@@ -162,12 +176,24 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
     )
 
 
+def _reading(settings: DataSettings, config: str | None, split: str | None) -> DataSettings:
+    """The settings for one domain, whose own config and split come before those for all domains."""
+    own = {"data_config": config, "split": split}
+    changes: dict[str, Any] = {name: value for name, value in own.items() if value not in (None, "auto")}
+    return replace(settings, **changes)
+
+
 def _load(name: str, size: int, settings: DataSettings, **options: Any) -> ImageSet:
     try:
         return load_images(name, size, settings, **options)
     except UserError as error:
-        if settings.split or settings.data_config or settings.image_column or settings.label_column:
-            raise UserError(f"In {name}: {error}\nThe split, config and column flags apply to every domain.") from error
+        mentions_a_shared_flag = "--data-config" in str(error) or "--split" in str(error)
+        chosen = (settings.split, settings.data_config, settings.image_column, settings.label_column)
+        if mentions_a_shared_flag or any(chosen):
+            raise UserError(
+                f"In {name}: {error}\n--split, --data-config and the column flags apply to every domain. For one, use "
+                "--source-configs, --source-splits, --target-config, --target-split or their --target-test forms."
+            ) from error
         raise UserError(str(error) if name in str(error) else f"In {name}: {error}") from error
 
 

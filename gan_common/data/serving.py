@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gan_common.augment import Warp
+from gan_common.augment import Repaint, Warp
 from gan_common.data.image_set import ImageSet
 from gan_common.messages import UserError
 from gan_common.training.streams import Draw, Stream
@@ -41,6 +41,8 @@ def image_stream(
     *,
     flip: bool = False,
     warp: Warp | None = None,
+    repaint: Repaint | None = None,
+    with_originals: bool = False,
     paired_with: np.ndarray | None = None,
     rows: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -51,6 +53,8 @@ def image_stream(
         data: The images.
         flip: Whether to mirror a random half of them.
         warp: A random distortion to apply to each.
+        repaint: A random change of colours and texture, which comes before the warp.
+        with_originals: Whether the stream also gives the images as they were before all three, in the last place.
         paired_with: An array with a row for each image, such as its label. The stream then gives (images, rows).
         rows: The indices of the images to use. By default, all.
         batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
@@ -64,9 +68,13 @@ def image_stream(
             return draw.share(draw.rng(purpose).random((batch_size or draw.layout.batch_size, *shape)))
 
         pixels, *others = served(draw)
-        if flip:
-            pixels = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), pixels.flip(3), pixels)
         images = to_unit_range(pixels)
+        if with_originals:
+            others.append(images)
+        if flip:
+            images = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), images.flip(3), images)
+        if repaint and repaint.share:
+            images = repaint(images, draw.to_device(noise("repaint", Repaint.NOISE)))
         if warp:
             images = warp(images, draw.to_device(noise("warp", Warp.NOISE)))
         return (images, *others) if others else images

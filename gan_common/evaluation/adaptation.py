@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from gan_common import warn
 from gan_common.data import Domains, Part
+from gan_common.evaluation.label_free import bnm, class_ami
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.plots import confusion_picture, feature_picture
@@ -19,6 +21,20 @@ from gan_common.training import Player, keyed_rng
 _IN_A_GRID = 64
 _MOST_FOR_FEATURES = 2000
 _FOR_BATCH_NORM, _AT_ONCE = 1024, 64
+_MOST_CLASS_KEYS = 100  # above this many classes, none gets a key of its own
+_MOST_CLASSES_DRAWN = 70
+_COLLAPSED = 2 / 3  # the entropy of the target's predicted classes, as a share of that of the sources' labels
+
+
+class _Answers(NamedTuple):
+    """The true and the predicted class of each image. A matrix of counts would grow with the square of the classes."""
+
+    labels: np.ndarray
+    guesses: np.ndarray  # -1 where an output is not finite
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.labels == self.guesses))
 
 
 class AdaptationEvaluator:
@@ -50,34 +66,32 @@ class AdaptationEvaluator:
         return self._task.for_inference(self._source_batches())
 
     def log_scores(self) -> None:
-        """Report accuracies and the distance between the domains' features, and log pictures of both."""
+        """Report accuracies and the figures that need no target labels, log pictures, and warn of a collapse."""
         self._ask_for_scores()
 
     def _log_scores(self) -> None:
         run, domains = self._run, self._domains
         network = self.classifier()
         held_out = {
-            index: self._confusion(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
+            index: self._answers(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
         }
-        test = self._confusion(network, domains.test) if domains.test else None
-        if any(each is not None and np.isnan(each).any() for each in (*held_out.values(), test)):
+        test = self._answers(network, domains.test) if domains.test else None
+        if any(each and (each.guesses < 0).any() for each in (*held_out.values(), test)):
             warn(f"At step {run.step_number} the classifier's outputs are not finite. Try a lower learning rate.")
             self._report_accuracy("target" if domains.test else "source", math.nan)
             return
         if held_out:
-            run.log(
-                {f"eval/{self._prefix}source_{index}_accuracy": _accuracy(each) for index, each in held_out.items()}
-            )
-            sources = np.sum(list(held_out.values()), axis=0)
-            self._report_accuracy("source", _accuracy(sources))
-        if test is not None:
-            self._report_accuracy("target", _accuracy(test))
-            run.log({f"eval/{self._prefix}target_samples": int(test.sum())})
+            run.log({f"eval/{self._prefix}source_{index}_accuracy": each.accuracy for index, each in held_out.items()})
+            sources = _Answers(*np.concatenate(list(held_out.values()), axis=1))
+            self._report_accuracy("source", sources.accuracy)
+        if test:
+            self._report_accuracy("target", test.accuracy)
+            run.log({f"eval/{self._prefix}target_samples": len(test.labels)})
             self._log_classes("target", test)
         elif held_out:
             self._log_classes("source", sources)
         if domains.target:
-            self._compare_features(self._features(network, domains.sources), self._features(network, [domains.target]))
+            self._judge_without_labels(network, domains.target)
 
     def _source_batches(self) -> Iterator[list[Tensor]]:
         for part in self._domains.sources:
@@ -86,19 +100,12 @@ class AdaptationEvaluator:
                 pixels = torch.tensor(part.data.images[chunk], device=self._run.accelerator.device)
                 yield [pixels.to(torch.get_default_dtype()) / 127.5 - 1]
 
-    def _confusion(self, network: nn.Module, part: Part) -> np.ndarray:
-        """Counts by true class and predicted class, or NaN if an output is not finite."""
-
-        def predict(images: Tensor) -> tuple[Tensor, Tensor]:
+    def _answers(self, network: nn.Module, part: Part) -> _Answers:
+        def predict(images: Tensor) -> Tensor:
             logits, _ = network(images)
-            return logits.argmax(1), logits.isfinite().all(1)
+            return logits.argmax(1).where(logits.isfinite().all(1), -1)
 
-        guesses, are_finite = validate(self._run, part.data, predict, rows=part.rows)
-        if not are_finite.all():
-            return np.array(math.nan)
-        counts = np.zeros((len(self._domains.classes),) * 2, dtype=np.int64)
-        np.add.at(counts, (part.labels[part.rows], guesses.numpy()), 1)
-        return counts
+        return _Answers(part.labels[part.rows], validate(self._run, part.data, predict, rows=part.rows).numpy())
 
     def _features(self, network: nn.Module, parts: list[Part]) -> Tensor:
         most = math.ceil(_MOST_FOR_FEATURES / len(parts))
@@ -109,15 +116,64 @@ class AdaptationEvaluator:
         return torch.cat(features)
 
     def _report_accuracy(self, domain: str, accuracy: float) -> None:
-        self._run.report_score(f"{self._prefix}{domain}_accuracy", accuracy, better="higher")
+        """The target's has no "best": picking a step by it would take labels that adaptation is meant to do without."""
+        self._run.report_score(
+            f"{self._prefix}{domain}_accuracy", accuracy, better="higher" if domain == "source" else None
+        )
 
-    def _log_classes(self, domain: str, confusion: np.ndarray) -> None:
-        run, classes = self._run, self._domains.classes
+    def _log_classes(self, domain: str, answers: _Answers) -> None:
+        run, (labels, guesses) = self._run, answers
         if run.accelerator.is_main_process:
-            for name, row, right in zip(classes, confusion, confusion.diagonal(), strict=True):
-                if row.any():
-                    run.log({f"eval/{self._prefix}{domain}_class_accuracy/{name}": right / row.sum()})
-            run.log({f"samples/confusion{self._suffix}": confusion_picture(confusion, classes, domain)})
+            accuracies = {each: np.mean(guesses[labels == each] == each) for each in np.unique(labels)}
+            run.log({f"eval/{self._prefix}{domain}_mean_class_accuracy": np.mean(list(accuracies.values()))})
+            self._log_each_class(f"{domain}_class_accuracy", accuracies)
+            self._log_confusion(domain, answers)
+
+    def _log_confusion(self, domain: str, answers: _Answers) -> None:
+        """Where there are too many classes to draw, among those that take part in the most mistakes."""
+        classes, (labels, guesses) = self._domains.classes, answers
+        wrong = labels != guesses
+        mistakes = np.bincount(np.concatenate([labels[wrong], guesses[wrong]]), minlength=len(classes))
+        shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_DRAWN])
+        counts = np.array([np.bincount(guesses[labels == each], minlength=len(classes))[shown] for each in shown])
+        if len(shown) < len(classes):
+            domain += f", among the {len(shown)} most confused of {len(classes):,} classes"
+        picture = confusion_picture(counts, [classes[each] for each in shown], domain)
+        self._run.log({f"samples/confusion{self._suffix}": picture})
+
+    def _log_each_class(self, key: str, values: dict[int, float]) -> None:
+        classes = self._domains.classes
+        if len(classes) <= _MOST_CLASS_KEYS:
+            self._run.log({f"eval/{self._prefix}{key}/{classes[index]}": each for index, each in values.items()})
+
+    def _judge_without_labels(self, network: nn.Module, target: Part) -> None:
+        run = self._run
+        source_features = self._features(network, self._domains.sources)
+        logits, features = validate(run, target.data, network, rows=_some_rows(target, _MOST_FOR_FEATURES))
+        if not run.accelerator.is_main_process:
+            return
+        self._compare_features(source_features, features)
+        if logits.isfinite().all() and features.isfinite().all():
+            run.report_score(f"{self._prefix}target_bnm", bnm(logits), better="higher")
+            run.report_score(f"{self._prefix}target_class_ami", class_ami(logits, features), better="higher")
+            self._log_shares(logits.argmax(1).numpy())
+
+    def _log_shares(self, guesses: np.ndarray) -> None:
+        run, classes = self._run, self._domains.classes
+        shares = np.bincount(guesses, minlength=len(classes)) / len(guesses)
+        self._log_each_class("target_share", dict(enumerate(shares)))
+        run.log({f"eval/{self._prefix}target_largest_share": shares.max()})
+        run.log({f"eval/{self._prefix}target_classes_predicted": np.count_nonzero(shares)})
+        # As many labels as predictions, because few images can't fill many classes.
+        labels = np.concatenate([part.labels[part.rows] for part in self._domains.sources])
+        expected = _entropy(keyed_rng("some labels").permutation(labels)[: len(guesses)])
+        if _entropy(guesses) < _COLLAPSED * expected:
+            warn(
+                f"At step {run.step_number} the target's predictions have collapsed: {shares.max():.0%} of them are "
+                f"{classes[shares.argmax()]}, and {np.count_nonzero(shares):,} of {len(classes):,} classes occur.\n"
+                "Unless the target is like that, or this passes, the adaptation has failed. Try more augmentation, "
+                "a pretrained backbone, or lower weights on the target's terms."
+            )
 
     def _compare_features(self, source: Tensor, target: Tensor) -> None:
         run = self._run
@@ -128,8 +184,9 @@ class AdaptationEvaluator:
                 run.log({f"samples/features{self._suffix}": feature_picture(source, target)})
 
 
-def _accuracy(confusion: np.ndarray) -> float:
-    return float(confusion.trace() / confusion.sum())
+def _entropy(classes: np.ndarray) -> float:
+    shares = np.unique(classes, return_counts=True)[1] / len(classes)
+    return float(-np.sum(shares * np.log(shares)))
 
 
 def _some_rows(part: Part, most: int) -> np.ndarray:

@@ -1,15 +1,17 @@
 """The two players of domain adaptation. Neither takes statistics over a batch, so both domains are treated alike."""
 
 from collections.abc import Sequence
-from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
+from gan_common.messages import UserError
+from gan_common.models.backbones import DinoFeatures, PretrainedFeatures, TimmFeatures
 from gan_common.models.parts import Rebuildable, normalisation
 from gan_common.models.pretrained import ResNetFeatures
 
-Backbone = Literal["small", "resnet18", "resnet50"]
-"""One of small, resnet18 and resnet50."""
+Backbone = str
+"""One of small, strokes, resnet18, resnet50 and dinov2-small, or timm/ and the name of one of timm's models."""
 
 
 class Classifier(Rebuildable):
@@ -17,10 +19,10 @@ class Classifier(Rebuildable):
 
     Args:
         classes: The names of the classes.
-        backbone: A small network, or a ResNet, which has random weights until `load_pretrained` is called.
+        backbone: Which `Backbone`. A pretrained one has random weights until `load_pretrained` is called.
         image_size: The side that `predict.py` brings images to.
         channels: 1 for grey and 3 for colour.
-        width: The number of channels in the small backbone's first layers.
+        width: The number of channels in the first layers of small and strokes.
     """
 
     def __init__(
@@ -32,20 +34,21 @@ class Classifier(Rebuildable):
         width: int = 32,
     ) -> None:
         super().__init__()
-        self.backbone = _SmallFeatures(channels, width) if backbone == "small" else ResNetFeatures(backbone)
-        self.feature_size = 4 * width if backbone == "small" else 256
+        self.backbone = _backbone(backbone, image_size, channels, width)
+        self.feature_size = 4 * width if isinstance(self.backbone, _SmallFeatures | _StrokeFeatures) else 256
         self.neck = nn.Sequential(
             nn.Linear(self.backbone.size, self.feature_size), nn.LayerNorm(self.feature_size), nn.ReLU()
         )
-        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(self.feature_size, len(classes)))
+        dropout = nn.Identity() if backbone == "strokes" else nn.Dropout(0.3)
+        self.head = nn.Sequential(dropout, nn.Linear(self.feature_size, len(classes)))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.neck(self.backbone(images))
         return self.head(features), features
 
     def load_pretrained(self) -> None:
-        """Fetch the backbone's ImageNet weights, if it is one that has any."""
-        if isinstance(self.backbone, ResNetFeatures):
+        """Fetch the backbone's pretrained weights, if it is one that has any."""
+        if isinstance(self.backbone, ResNetFeatures | PretrainedFeatures):
             self.backbone.load_pretrained(alternative="use --backbone small")
 
 
@@ -79,3 +82,49 @@ class _SmallFeatures(nn.Sequential):
             ]
         super().__init__(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
         self.size = 4 * width * 2 * 2
+
+
+class _StrokeFeatures(nn.Sequential):
+    """Like the small network, but blind to colour and to whether strokes are dark on light or light on dark."""
+
+    def __init__(self, width: int) -> None:
+        layers = [_Edges(width), nn.GroupNorm(1, width)]  # one group: a CPU takes twice as long over several in bf16
+        for inputs, outputs, stride in [(1, 1, 1), (1, 2, 2), (2, 2, 1), (2, 4, 2)]:
+            convolution = nn.Conv2d(inputs * width, outputs * width, 3, stride, 1, bias=False)
+            layers += [convolution, nn.GroupNorm(1, outputs * width), nn.ReLU()]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
+        self.size = 4 * width * 2 * 2
+
+
+class _Edges(nn.Module):
+    """Standardises each image, runs the same filters over each of its channels, and adds up the magnitudes."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.filters = nn.Conv2d(1, width, 5, 2, 2, bias=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        centred = images - images.mean((2, 3), keepdim=True)
+        standardised = centred * torch.rsqrt(centred.square().mean((1, 2, 3), keepdim=True) + 1e-3)
+        first, *others = (self.filters(channel).abs() for channel in standardised.split(1, dim=1))
+        return sum(others, first)
+
+
+def _backbone(
+    name: str, image_size: int, channels: int, width: int
+) -> _SmallFeatures | _StrokeFeatures | ResNetFeatures | PretrainedFeatures:
+    match name:
+        case "small":
+            return _SmallFeatures(channels, width)
+        case "strokes":
+            return _StrokeFeatures(width)
+        case "resnet18" | "resnet50":
+            return ResNetFeatures(name)
+        case "dinov2-small":
+            return DinoFeatures()
+    if name.startswith("timm/"):
+        return TimmFeatures(name, image_size)
+    raise UserError(
+        f"There is no backbone called {name!r}. Choose small, strokes, resnet18, resnet50, dinov2-small, or one of "
+        "timm's models, such as timm/convnext_tiny.fb_in22k."
+    )

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from equivalence import plain
 from equivalence.edited import MaskedDropout
+from gan_common.augment import Repaint
 from gan_common.data import load_images
 from gan_common.models import Classifier, DomainDiscriminator
 from train_domain_adaptation import WARPS, Settings, main
@@ -19,6 +20,7 @@ FLAGS = "--width 2 --batch-size 8 --image-size 12 --steps 5 --log-every 1 --eval
 FLAGS += " --lr 0.2 --d-lr 0.2 --source {pictures}"
 _TARGET = "--target {pictures}/c"
 _THREE = "{pictures} {pictures} --source-batch-sizes 16 8 24 --source-image-sizes 8 12 16 --source-weights 1 0.5 3"
+_TERMS = "--mcc-weight 0.7 --consistency-weight 1.5 --consistency-threshold 0.45"
 CASES = {
     "source-only": f"{_THREE} --method source-only",
     "minimax": f"{_TARGET} --method minimax --augment none --adversarial-weight 0.5",
@@ -26,7 +28,18 @@ CASES = {
     "dann": f"{_THREE} {_TARGET} --method dann",
     "cdan": f"{_TARGET} --method cdan",
     "cdan-three-sources": f"{_THREE} {_TARGET} --method cdan --batch-size 16",
+    "added-terms": f"{_THREE} {_TARGET} --method dann {_TERMS} --momentum 0.9",
+    "strokes": f"{_TARGET} --backbone strokes --augment framed-digits --repaint 0.5 --method cdan {_TERMS}",
 }
+
+
+def papers_mcc(logits):
+    """With the whole matrix, as Jin et al. 2020 write it."""
+    soft = (logits / 2.5).softmax(1)
+    weights = 1 + (-torch.distributions.Categorical(soft.detach()).entropy()).exp()
+    matrix = soft.T @ torch.diag(len(soft) * weights / weights.sum()) @ soft
+    matrix = matrix / matrix.sum(1, keepdim=True)
+    return (matrix.sum() - matrix.trace()) / len(matrix)
 
 
 def reference(cfg):
@@ -39,11 +52,13 @@ def reference(cfg):
         pixels["targets/0"] = np.stack(sorted(load_images(cfg.target, 12).images, key=zlib.crc32))
 
     torch.manual_seed(cfg.seed)
-    T = Classifier(["a", "b", "c"], "small", 12, 3, cfg.width)
-    T.head[0] = dropout = MaskedDropout(0.3, False, groups=math.gcd(*sizes))
+    T = Classifier(["a", "b", "c"], cfg.backbone, 12, 3, cfg.width)
+    T.head[0] = dropout = MaskedDropout(0.3 * (cfg.backbone == "small"), False, groups=math.gcd(*sizes))
     D = DomainDiscriminator(24 if cfg.method == "cdan" else 8 if cfg.d_input == "features" else 3)
-    gradients, rows = [], []
-    t_learner = plain.Learner(torch.nn.ModuleList([T.neck, T.head, T.backbone]), cfg.lr, (0.5, 0.999), gradients)
+    gradients, rows, were_sure = [], [], set()
+    t_learner = plain.Learner(
+        torch.nn.ModuleList([T.neck, T.head, T.backbone]), cfg.lr, (cfg.momentum, 0.999), gradients
+    )
     d_learner = plain.Learner(D, cfg.d_lr, (0.5, 0.999), gradients)
 
     def bce(verdicts, label, weights=None):
@@ -59,6 +74,9 @@ def reference(cfg):
         supervised, views, trust, row = 0, [], [], {}
         for index, (stream, images) in enumerate(pixels.items()):
             images, chosen = plain.real_images(images, cfg.seed, stream, step, 0, sizes[index], cfg.augment == "photos")
+            if cfg.repaint and index < count:
+                noise = plain.rng(cfg.seed, stream, step, 0, "repaint").random((sizes[index], Repaint.NOISE))
+                images = Repaint(cfg.repaint)(images, torch.tensor(noise))
             if cfg.augment != "none":
                 noise = plain.rng(cfg.seed, stream, step, 0, "warp").random((sizes[index], 5))
                 images = WARPS[cfg.augment or "digits"](images, torch.tensor(noise))
@@ -81,15 +99,25 @@ def reference(cfg):
             row |= plain.prefixed(
                 "train/d_", d_learner.update(domain_loss([each.detach() for each in views], trust), factor)
             )
+        ramp = 2 / (1 + math.exp(-10 * step / cfg.steps)) - 1
         if cfg.method in ("dann", "cdan"):
-            adversarial = -(2 / (1 + math.exp(-10 * step / cfg.steps)) - 1) * domain_loss(views, trust)
+            adversarial = -ramp * domain_loss(views, trust)
         elif cfg.target:
             adversarial = -bce(D(views[-1]), 0) if cfg.method == "minimax" else bce(D(views[-1]), 1)
         else:
             adversarial = 0
-        rows.append(
-            row
-            | plain.prefixed("train/task_", t_learner.update(supervised + cfg.adversarial_weight * adversarial, factor))
-        )
+        loss = supervised + cfg.adversarial_weight * adversarial
+        if cfg.mcc_weight:  # the target came last, so `logits` and `chosen` are its own
+            mcc = papers_mcc(logits)
+            loss, row["train/task_mcc"] = loss + ramp * cfg.mcc_weight * mcc, mcc.item()
+        if cfg.consistency_weight:
+            dropout.key = (cfg.seed, step, 1, "turn of task", 0)
+            teacher = T(torch.tensor(pixels["targets/0"][chosen]).double() / 127.5 - 1)[0].softmax(1)
+            sure = teacher.amax(1) >= cfg.consistency_threshold
+            taught = F.cross_entropy(logits[sure], teacher[sure].argmax(1), reduction="sum") / cfg.batch_size
+            loss, row["train/task_consistency"] = loss + ramp * cfg.consistency_weight * taught, taught.item()
+            were_sure.update(sure.tolist())
+        rows.append(row | plain.prefixed("train/task_", t_learner.update(loss, factor)))
 
+    assert not cfg.consistency_weight or were_sure == {True, False}, "the threshold must matter in this case"
     return gradients, {"/task/network/": plain.weights(T), "/D/network/": plain.weights(D)}, rows

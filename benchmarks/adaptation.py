@@ -1,60 +1,71 @@
-"""Target accuracy of the last model in both directions between two domains: the mean and spread of three seeds.
+"""Target accuracy of the last model on one task, for variants of a recipe, and how well the validators rank them.
 
-    python benchmarks/adaptation.py FOLDER A_TRAIN A_TEST B_TRAIN B_TEST [--methods source-only inverted]
+    python benchmarks/adaptation.py FOLDER SOURCE TARGET TEST --flags="--preset digits" --variants whole source-only
 
-Runs that FOLDER already holds are not trained again.
+Give each task and set of flags a FOLDER of its own. Runs that it already holds are not trained again.
 """
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tyro
+from scipy.stats import spearmanr
 
 TRAIN = Path(__file__).parent.parent / "scripts" / "train_domain_adaptation.py"
+VARIANTS = {
+    "whole": "",
+    "source-only": "--method source-only",
+    "no-repaint": "--method source-only --repaint 0",
+    "small-backbone": "--method source-only --backbone small",
+    "adversary-alone": "--mcc-weight 0",
+    "mcc-alone": "--adversarial-weight 0",
+    **{method: f"--method {method}" for method in ("minimax", "inverted", "dann", "cdan")},
+}
+ACCURACY = "eval/target_accuracy"
+VALIDATORS = ["eval/target_bnm", "eval/target_class_ami", "eval/source_accuracy"]
 
 
-def accuracy(folder: Path, source: Path, target: Path, test: Path, method: str, seed: int) -> float:
-    run = folder / f"{source.stem}-{method}-{seed}"
-    flags = {"source": source, "target-test": test, "method": method, "seed": seed, "output-dir": run}
-    if method != "source-only":
-        flags["target"] = target
-    command = [
-        sys.executable,
-        str(TRAIN),
-        "--wandb=disabled",
-        "--eval-every=1000000",
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env={**os.environ, "OMP_NUM_THREADS": "1"})
-    return 100 * json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["eval/target_accuracy"]
+def evaluations(run: Path, flags: list[str]) -> list[dict[str, float]]:
+    if not (run / "export").exists():
+        command = [sys.executable, str(TRAIN), "--wandb=disabled", *flags, f"--output-dir={run}"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if ACCURACY in row]
 
 
 def main(
     folder: Path,
-    a_train: Path,
-    a_test: Path,
-    b_train: Path,
-    b_test: Path,
+    source: Path,
+    target: Path,
+    test: Path,
     /,
-    methods: tuple[str, ...] = ("source-only", "inverted"),
+    flags: str = "",
+    variants: tuple[str, ...] = ("whole", "source-only"),
+    seeds: int = 3,
 ) -> None:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = {
-            f"{source.stem} to {test.stem}, {method}": [
-                pool.submit(accuracy, folder, source, target, test, method, seed) for seed in range(3)
-            ]
-            for source, target, test in [(a_train, b_train, b_test), (b_train, a_train, a_test)]
-            for method in methods
-        }
-        for name, futures in results.items():
-            values = [each.result() for each in futures]
-            listed = ", ".join(f"{value:.1f}" for value in values)
-            print(f"{name}: {statistics.mean(values):.1f} +- {statistics.stdev(values):.1f} ({listed})", flush=True)
+    task = [f"--source={source}", f"--target={target}", f"--target-test={test}", *shlex.split(flags)]
+    rows = []
+    for variant in variants:
+        runs = [
+            evaluations(folder / f"{variant}-{seed}", [*task, *VARIANTS[variant].split(), f"--seed={seed}"])
+            for seed in range(seeds)
+        ]
+        last = [100 * run[-1][ACCURACY] for run in runs]
+        spread = f" +- {statistics.stdev(last):.1f} ({', '.join(f'{each:.2f}' for each in last)})" if seeds > 1 else ""
+        print(f"{variant}: {statistics.mean(last):.1f}{spread}", flush=True)
+        rows += [row for run in runs for row in run]
+
+    accuracies = [row[ACCURACY] for row in rows]
+    print(f"Of {len(rows)} evaluations, an oracle with the target's labels picks {100 * max(accuracies):.1f}.")
+    for key in VALIDATORS:
+        rank = spearmanr([row[key] for row in rows], accuracies).statistic
+        picked = max(rows, key=lambda row: row[key])[ACCURACY]
+        print(f"{key} picks {100 * picked:.1f}, and has a rank correlation of {rank:.2f} with the accuracy.")
 
 
 if __name__ == "__main__":

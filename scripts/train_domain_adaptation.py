@@ -29,7 +29,7 @@ from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, l
 PRESETS: dict[str, dict[str, Any]] = {
     "digits": {
         "backbone": "strokes", "channels": 3, "augment": "framed-digits", "repaint": 0.6, "lr": 3e-3, "momentum": 0.9,
-        "adversarial_weight": 0.1, "mcc_weight": 1.0, "consistency_weight": 1.0,
+        "adversarial_weight": 0.3, "mcc_weight": 1.0,
     },
     "photos": {
         "backbone": "resnet18", "image_size": 96, "batch_size": 32, "steps": 300, "momentum": 0.9,

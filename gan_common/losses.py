@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, relu, softplus
+from torch.nn.functional import relu, softplus
 
 from gan_common.logits import require_logits
 from gan_common.messages import UserError
@@ -17,7 +17,6 @@ __all__ = [
     "LossName",
     "class_confusion",
     "confusion_terms",
-    "consistency",
     "entropy_weight",
     "feature_matching",
     "gradient_penalty",
@@ -152,18 +151,6 @@ def outer_product(logits: Tensor, features: Tensor) -> Tensor:
         return (probabilities[:, :, None] * features[:, None, :]).flatten(1)
     of_classes, of_features = _projections(logits.shape[1], features.shape[1], features.device, features.dtype)
     return (probabilities @ of_classes) * (features @ of_features) / _PROJECTED_LENGTH**0.5
-
-
-def consistency(logits: Tensor, teacher_logits: Tensor, threshold: float) -> Tensor:
-    """The cross-entropy with the teacher's class where the teacher is sure, and 0 elsewhere (Sohn et al. 2020).
-
-    Args:
-        logits: A classifier's output for augmented images, N x classes.
-        teacher_logits: An output for the same images without augmentation. It gets no gradient.
-        threshold: The probability from which the teacher counts as sure.
-    """
-    confidence, labels = _widen(teacher_logits.detach()).softmax(1).max(1)
-    return (cross_entropy(_widen(logits), labels, reduction="none") * (confidence >= threshold)).mean()
 
 
 def confusion_terms(logits: Tensor, temperature: float = 2.5) -> Tensor:

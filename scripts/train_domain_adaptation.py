@@ -21,7 +21,7 @@ from gan_common import UserError, plain_errors
 from gan_common.augment import Repaint, Warp
 from gan_common.data import DomainSettings, image_stream, load_domains
 from gan_common.evaluation import AdaptationEvaluator
-from gan_common.losses import class_confusion, confusion_terms, consistency, entropy_weight, outer_product
+from gan_common.losses import class_confusion, confusion_terms, entropy_weight, outer_product
 from gan_common.models import Backbone, Classifier, DomainDiscriminator
 from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, added, option, parse_settings
 from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, layout_safe, lr_schedule
@@ -59,11 +59,7 @@ class Settings(DomainSettings, RunSettings):
     adversarial_weight: float = 1.0
     """Weight of the adversarial term in T's loss. dann and cdan ramp up to it."""
     mcc_weight: float = added(0.0)
-    """Weight of the confusion between classes on the target (Jin et al. 2020), after a ramp."""
-    consistency_weight: float = added(0.0)
-    """Weight of teaching T, on augmented target images, what it is sure of on their originals, after a ramp."""
-    consistency_threshold: Annotated[float, Limits(0, 1)] = added(0.9)
-    """The probability from which T counts as sure."""
+    """Weight of the confusion between classes on the target (MCC, Jin et al. 2020), which is ramped up to it."""
 
     backbone: Backbone = "small"
     """small or strokes, trained from scratch; or resnet18, resnet50, dinov2-small or timm/NAME, pretrained."""
@@ -126,7 +122,7 @@ def main(cfg: Settings) -> None:
         stream(part.data, repaint=Repaint(cfg.repaint), rows=part.rows, paired_with=part.labels, batch_size=size)
         for part, size in zip(domains.sources, domains.batch_sizes, strict=True)
     ]
-    targets = [stream(part.data, rows=part.rows, with_originals=True) for part in [domains.target] if part]
+    targets = [stream(part.data, rows=part.rows) for part in [domains.target] if part]
 
     def make_player(network: nn.Module, groups: list[dict[str, Any]], momentum: float = 0.5) -> Player:
         layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split
@@ -209,12 +205,6 @@ def task_loss(
     if mean_confusion is not None:
         parts["mcc"] = class_confusion(confusion_terms(predictions["target"].logits), mean_confusion)
         loss = loss + ramp * cfg.mcc_weight * parts["mcc"]
-    if cfg.consistency_weight:
-        ((_, originals),) = micro.targets
-        with torch.no_grad():
-            teacher_logits, _ = T(originals)
-        parts["consistency"] = consistency(predictions["target"].logits, teacher_logits, cfg.consistency_threshold)
-        loss = loss + ramp * cfg.consistency_weight * parts["consistency"]
     return loss, parts
 
 
@@ -232,7 +222,7 @@ def adversarial_term(
 def images_of(micro: MicroBatch, with_target: bool = True) -> dict[str, Tensor]:
     images = {f"source_{index}": each for index, (each, _) in enumerate(micro.sources)}
     if with_target:
-        ((images["target"], _),) = micro.targets
+        (images["target"],) = micro.targets
     return images
 
 

@@ -27,9 +27,9 @@ TASK = f"{SMALL} --source source --target target"
 
 
 def test_a_presets_baseline_is_free_of_the_target():
-    flags = f"--preset digits {TASK} --consistency-threshold 0.4"
+    flags = f"--preset digits {TASK}"
     train(script, f"{flags} --output-dir adapted")
-    assert {"train/task_mcc", "train/task_consistency"} <= metrics("adapted")[-1].keys()
+    assert 0 < metrics("adapted")[-1]["train/task_mcc"] < 1
     for run, target in [("one", "target"), ("other", "source")]:
         train(script, f"{flags} --method source-only --target {target} --output-dir {run}")
     assert_identical(exported("one"), exported("other"))

@@ -42,7 +42,6 @@ def image_stream(
     flip: bool = False,
     warp: Warp | None = None,
     repaint: Repaint | None = None,
-    with_originals: bool = False,
     paired_with: np.ndarray | None = None,
     rows: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -54,7 +53,6 @@ def image_stream(
         flip: Whether to mirror a random half of them.
         warp: A random distortion to apply to each.
         repaint: A random change of colours and texture, which comes before the warp.
-        with_originals: Whether the stream also gives the images as they were before all three, in the last place.
         paired_with: An array with a row for each image, such as its label. The stream then gives (images, rows).
         rows: The indices of the images to use. By default, all.
         batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
@@ -68,11 +66,9 @@ def image_stream(
             return draw.share(draw.rng(purpose).random((batch_size or draw.layout.batch_size, *shape)))
 
         pixels, *others = served(draw)
-        images = to_unit_range(pixels)
-        if with_originals:
-            others.append(images)
         if flip:
-            images = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), images.flip(3), images)
+            pixels = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), pixels.flip(3), pixels)
+        images = to_unit_range(pixels)
         if repaint and repaint.share:
             images = repaint(images, draw.to_device(noise("repaint", Repaint.NOISE)))
         if warp:

@@ -20,7 +20,6 @@ FLAGS = "--width 2 --batch-size 8 --image-size 12 --steps 5 --log-every 1 --eval
 FLAGS += " --lr 0.2 --d-lr 0.2 --source {pictures}"
 _TARGET = "--target {pictures}/c"
 _THREE = "{pictures} {pictures} --source-batch-sizes 16 8 24 --source-image-sizes 8 12 16 --source-weights 1 0.5 3"
-_TERMS = "--mcc-weight 0.7 --consistency-weight 1.5 --consistency-threshold 0.45"
 CASES = {
     "source-only": f"{_THREE} --method source-only",
     "minimax": f"{_TARGET} --method minimax --augment none --adversarial-weight 0.5",
@@ -28,8 +27,8 @@ CASES = {
     "dann": f"{_THREE} {_TARGET} --method dann",
     "cdan": f"{_TARGET} --method cdan",
     "cdan-three-sources": f"{_THREE} {_TARGET} --method cdan --batch-size 16",
-    "added-terms": f"{_THREE} {_TARGET} --method dann {_TERMS} --momentum 0.9",
-    "strokes": f"{_TARGET} --backbone strokes --augment framed-digits --repaint 0.5 --method cdan {_TERMS}",
+    "mcc": f"{_THREE} {_TARGET} --method dann --mcc-weight 0.7 --momentum 0.9",
+    "strokes": f"{_TARGET} --backbone strokes --augment framed-digits --repaint 0.5 --method cdan --mcc-weight 0.7",
 }
 
 
@@ -55,7 +54,7 @@ def reference(cfg):
     T = Classifier(["a", "b", "c"], cfg.backbone, 12, 3, cfg.width)
     T.head[0] = dropout = MaskedDropout(0.3 * (cfg.backbone == "small"), False, groups=math.gcd(*sizes))
     D = DomainDiscriminator(24 if cfg.method == "cdan" else 8 if cfg.d_input == "features" else 3)
-    gradients, rows, were_sure = [], [], set()
+    gradients, rows = [], []
     t_learner = plain.Learner(
         torch.nn.ModuleList([T.neck, T.head, T.backbone]), cfg.lr, (cfg.momentum, 0.999), gradients
     )
@@ -107,17 +106,9 @@ def reference(cfg):
         else:
             adversarial = 0
         loss = supervised + cfg.adversarial_weight * adversarial
-        if cfg.mcc_weight:  # the target came last, so `logits` and `chosen` are its own
+        if cfg.mcc_weight:  # the target came last, so `logits` are its own
             mcc = papers_mcc(logits)
             loss, row["train/task_mcc"] = loss + ramp * cfg.mcc_weight * mcc, mcc.item()
-        if cfg.consistency_weight:
-            dropout.key = (cfg.seed, step, 1, "turn of task", 0)
-            teacher = T(torch.tensor(pixels["targets/0"][chosen]).double() / 127.5 - 1)[0].softmax(1)
-            sure = teacher.amax(1) >= cfg.consistency_threshold
-            taught = F.cross_entropy(logits[sure], teacher[sure].argmax(1), reduction="sum") / cfg.batch_size
-            loss, row["train/task_consistency"] = loss + ramp * cfg.consistency_weight * taught, taught.item()
-            were_sure.update(sure.tolist())
         rows.append(row | plain.prefixed("train/task_", t_learner.update(loss, factor)))
 
-    assert not cfg.consistency_weight or were_sure == {True, False}, "the threshold must matter in this case"
     return gradients, {"/task/network/": plain.weights(T), "/D/network/": plain.weights(D)}, rows

@@ -163,7 +163,7 @@ class AdaptationEvaluator:
         shares = np.bincount(guesses, minlength=len(classes)) / len(guesses)
         self._log_each_class("target_share", dict(enumerate(shares)))
         run.log({f"eval/{self._prefix}target_largest_share": shares.max()})
-        run.log({f"eval/{self._prefix}target_classes_predicted": np.count_nonzero(shares)})
+        run.log({f"eval/{self._prefix}target_classes_predicted": int(np.count_nonzero(shares))})
         # As many labels as predictions, because few images can't fill many classes.
         labels = np.concatenate([part.labels[part.rows] for part in self._domains.sources])
         expected = _entropy(keyed_rng("some labels").permutation(labels)[: len(guesses)])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,7 @@ class TimmFeatures(PretrainedFeatures):
             advice = f"Did you mean one of {similar}?" if similar else "timm.list_pretrained() lists the names."
             raise UserError(f"timm has no pretrained model called {name!r}. {advice}")
         config = timm.get_pretrained_cfg(name)
-        options = {"num_classes": 0} | ({"img_size": image_size} if config.fixed_input_size else {})
+        options: dict[str, Any] = {"num_classes": 0} | ({"img_size": image_size} if config.fixed_input_size else {})
         network = timm.create_model(name, **options)
         super().__init__(network, network.head_hidden_size, config.mean, config.std)
         self._name, self._options = name, options

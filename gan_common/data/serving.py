@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gan_common.augment import Warp
+from gan_common.augment import Repaint, Warp
 from gan_common.data.image_set import ImageSet
 from gan_common.messages import UserError
 from gan_common.training.streams import Draw, Stream
@@ -41,6 +41,7 @@ def image_stream(
     *,
     flip: bool = False,
     warp: Warp | None = None,
+    repaint: Repaint | None = None,
     paired_with: np.ndarray | None = None,
     rows: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -51,6 +52,7 @@ def image_stream(
         data: The images.
         flip: Whether to mirror a random half of them.
         warp: A random distortion to apply to each.
+        repaint: A random change of colours and texture, which comes before the warp.
         paired_with: An array with a row for each image, such as its label. The stream then gives (images, rows).
         rows: The indices of the images to use. By default, all.
         batch_size: A global batch of the stream's own, in place of the run's. Pass it to `Run.steps` too.
@@ -67,6 +69,8 @@ def image_stream(
         if flip:
             pixels = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), pixels.flip(3), pixels)
         images = to_unit_range(pixels)
+        if repaint and repaint.share:
+            images = repaint(images, draw.to_device(noise("repaint", Repaint.NOISE)))
         if warp:
             images = warp(images, draw.to_device(noise("warp", Warp.NOISE)))
         return (images, *others) if others else images

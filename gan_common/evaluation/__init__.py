@@ -5,6 +5,7 @@ from gan_common.evaluation.evaluator import Evaluator
 from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, check_scoring, frechet_distance
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import fixed_subset
+from gan_common.evaluation.label_free import bnm, class_ami
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.translation import TranslationEvaluator
@@ -18,7 +19,9 @@ __all__ = [
     "FrechetResult",
     "FrechetScore",
     "TranslationEvaluator",
+    "bnm",
     "check_scoring",
+    "class_ami",
     "feature_distance",
     "fixed_subset",
     "frechet_distance",

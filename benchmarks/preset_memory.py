@@ -1,4 +1,4 @@
-"""The memory that each GAN preset's step takes on one device in float32, counted on the meta device.
+"""The memory that a step of each paper's GAN preset takes on one device in float32, counted on the meta device.
 
     python benchmarks/preset_memory.py
 
@@ -72,6 +72,8 @@ def peak_gigabytes(preset: Mapping[str, Any]) -> float:
 
 if __name__ == "__main__":
     for name, preset in DCGAN_PRESETS.items():
+        if preset.get("architecture") == "projected":  # its pretrained backbone does not go to the meta device
+            continue
         with redirect_stdout(None):  # layout_safe says what it converts
             as_it_is, at_once = peak_gigabytes(preset), peak_gigabytes(preset | {"accumulation_steps": 1})
         print(f"{name}: {as_it_is:.1f} GB, and {at_once:.1f} GB without accumulation")

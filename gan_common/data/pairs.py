@@ -55,8 +55,8 @@ def paired_source(name: str, selection: Selection, settings: PairSettings, size:
         joined = Listing(count, [], notes=listings[0].notes)
 
         def items() -> Iterator[Item]:
-            for title, *openers in pairs:
-                yield Item(title, partial(_side_by_side, *openers, settings, size))
+            for title, open_input, open_output in pairs:
+                yield Item(title, partial(_side_by_side, open_input, open_output, settings, size))
             joined.outside_files += [each for listing in listings for each in listing.outside_files]
 
         joined.items = items()

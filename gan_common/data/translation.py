@@ -98,7 +98,7 @@ def _split(
     test_rows = np.sort(test_rows[:_MOST_HELD_OUT])
     if not len(test_rows):
         raise UserError(f"{source} has too few images to hold any out. Add some, or pass a source of test images.")
-    if are_pairs and np.array_equal(*np.split(training.images[:: math.ceil(len(training) / _LOOKED_AT)], 2, axis=3)):
+    if are_pairs and _have_equal_halves(training.images[:: math.ceil(len(training) / _LOOKED_AT)]):
         raise UserError(
             f"The inputs in {source} equal their outputs, so there is nothing to learn. Check --input-column and "
             "--output-column. --make-input grey needs pictures in colour."
@@ -121,6 +121,11 @@ def _load_pairs(name: str, side: int, settings: PairSettings, *, is_test: bool) 
     found = paired_source(name, selection, settings, (side, side))
     data, entry = decode_source(name, found, selection, (side, 2 * side), settings)
     return data, entry.remarks()
+
+
+def _have_equal_halves(pairs: np.ndarray) -> bool:
+    inputs, outputs = np.split(pairs, 2, axis=3)
+    return np.array_equal(inputs, outputs)
 
 
 def _rows_of(data: ImageSet, only_class: str | None) -> np.ndarray:

@@ -35,15 +35,15 @@ class Settings(EvalSettings, PairSettings, RunSettings):
     """The side of the random crops that are trained on."""
     flip: bool = True
     """Mirror pairs at random."""
-    width: Count = 32
-    """Channels next to the image. The paper has 64."""
+    width: Count = 16
+    """Channels next to the image, and half of the discriminator's. 32 is about the paper's."""
 
     batch_size: Count = 8
     """The global batch: pairs per update, over all processes and accumulation steps."""
     steps: Count = 2000
     """Updates of the generator."""
-    l1_weight: float = 100.0
-    """Weight in G's loss of the mean pixel distance to the target."""
+    l1_weight: float = 50.0
+    """Weight in G's loss of the mean pixel distance to the target. The paper has 100."""
     adversarial_weight: float = 1.0
     """Weight in G's loss of fooling D. With 0, D is not trained."""
     lr: float = 1e-3
@@ -70,7 +70,7 @@ def main(cfg: Settings) -> None:
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule))
 
     G = make_player(UNet(cfg.image_size, channels, cfg.width))
-    D = make_player(PatchDiscriminator(cfg.image_size, 2 * channels, cfg.width))
+    D = make_player(PatchDiscriminator(cfg.image_size, 2 * channels, 2 * cfg.width))
     evaluator = TranslationEvaluator(cfg, run, G.for_inference, *data.held_out, are_paired=True)
     run.track(data=data.training, G=G, D=D)  # what checkpoints hold
 

@@ -11,14 +11,16 @@ from torch.nn import functional as F
 from gan_common.models.parts import Rebuildable
 
 _WIDEST = 8  # times the width
-_LAYERS_WITH_DROPOUT = 3
+_LAYERS_WITH_DROPOUT = 2
 
 
 class UNet(Rebuildable):
     """The generator of pix2pix (Isola et al. 2017). It turns images in [-1, 1], of any size, into others of that size.
 
+    Unlike the paper's, it has a level at the image's own size, without which details of a few pixels are lost.
+
     Args:
-        image_size: The side of the images that it trains on. It halves them until they are 2 or 3 px.
+        image_size: The side of the images that it trains on. It halves them until they are 4 to 7 px.
         channels: 1 for grey and 3 for colour.
         width: The number of channels next to the image.
     """
@@ -26,7 +28,7 @@ class UNet(Rebuildable):
     def __init__(self, image_size: int = 256, channels: int = 3, width: int = 64) -> None:
         super().__init__()
         widths = [width * min(2**level, _WIDEST) for level in range(image_size.bit_length() - 2)]
-        self.down = nn.ModuleList([nn.Sequential(nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2))])
+        self.down = nn.ModuleList([nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.LeakyReLU(0.2))])
         self.up = nn.ModuleList()
         for narrow, wide in pairwise(widths):
             self.down.append(_normalised(nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)))
@@ -34,10 +36,13 @@ class UNet(Rebuildable):
             inputs = 2 * wide if level else wide  # all but the innermost also get the way down's features
             layers = _normalised(nn.ConvTranspose2d(inputs, narrow, 4, 2, 1, bias=False), nn.ReLU())
             self.up.append(layers.append(nn.Dropout(0.5)) if level < _LAYERS_WITH_DROPOUT else layers)
-        self.to_image = nn.Sequential(nn.ConvTranspose2d(2 * width, channels, 4, 2, 1), nn.Tanh())
+        self.to_image = nn.Sequential(
+            nn.Conv2d(2 * width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, channels, 3, padding=1), nn.Tanh()
+        )
+        self.apply(_initialise)
 
     def forward(self, images: Tensor) -> Tensor:
-        return at_any_size(self._translate, images, 2 ** len(self.down))
+        return at_any_size(self._translate, images, 2 ** len(self.up))
 
     def _translate(self, features: Tensor) -> Tensor:
         skips = []
@@ -71,6 +76,7 @@ class ResidualTranslator(Rebuildable):
             nn.Conv2d(width, channels, 3, padding=1),
             nn.Tanh(),
         )
+        self.apply(_initialise)
 
     def forward(self, images: Tensor) -> Tensor:
         return at_any_size(self.main, images, 4)
@@ -80,17 +86,19 @@ class PatchDiscriminator(nn.Sequential):
     """Images to a map of logits, N x 1 x H x W, each for one patch (Isola et al. 2017).
 
     Args:
-        image_size: The side of the images. A patch is 70 px, or 34 px in images below 128.
+        image_size: The side of the images. A patch is about a quarter of it: 70 px from 256 up, 34 px from 128, and
+            16 px below.
         channels: Of its input. To judge pairs, give it both images, joined along the channels.
         width: The number of channels next to the image.
     """
 
     def __init__(self, image_size: int = 256, channels: int = 3, width: int = 64) -> None:
         layers: list[nn.Module] = [nn.Conv2d(channels, width, 4, 2, 1), nn.LeakyReLU(0.2)]
-        for stride in (2, 2, 1) if image_size >= 128 else (2, 1):
+        for stride in (2, 2, 1) if image_size >= 256 else (2, 1) if image_size >= 128 else (1,):
             layers.append(_normalised(nn.Conv2d(width, 2 * width, 4, stride, 1, bias=False), nn.LeakyReLU(0.2)))
             width *= 2
         super().__init__(*layers, nn.Conv2d(width, 1, 4, 1, 1))
+        self.apply(_initialise)
 
 
 class Both(nn.Module):
@@ -131,6 +139,14 @@ def padded_to_a_multiple(images: Tensor, multiple: int) -> Tensor:
     """And to twice that at least, because the normalisation of a single pixel is undefined."""
     below, right = (max(-side % multiple, 2 * multiple - side) for side in images.shape[2:])
     return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
+
+
+def _initialise(layer: nn.Module) -> None:
+    """As in both papers."""
+    if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+        nn.init.normal_(layer.weight, std=0.02)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 def _normalised(convolution: nn.Conv2d | nn.ConvTranspose2d, activation: nn.Module) -> nn.Sequential:

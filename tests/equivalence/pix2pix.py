@@ -18,7 +18,7 @@ CASES = {"halves": "--input-column right --output-column left --l1-weight 3"}
 def reference(cfg):
     data = load_pairs(cfg.data, 16, cfg)
     torch.manual_seed(cfg.seed)
-    G, D, gradients, rows = UNet(16, 3, 2), PatchDiscriminator(16, 6, 2), [], []
+    G, D, gradients, rows = UNet(16, 3, 2), PatchDiscriminator(16, 6, 4), [], []
     for layers in G.up:
         layers[3] = MaskedDropout(0.5, False, groups=cfg.batch_size)
     g_learner, d_learner = (plain.Learner(each, cfg.lr, (0.5, 0.999), gradients) for each in (G, D))

@@ -100,7 +100,7 @@ def test_every_test_image_counts_once_on_any_layout_and_classes_match_by_name(da
         ]
     )
     assert (row["eval/target_samples"], row["eval/target_accuracy"]) == (151, right.mean()) and right.mean() > 0.6
-    per_class = {key.split("/")[-1]: value for key, value in row.items() if "class_accuracy" in key}
+    per_class = {key.split("/")[-1]: value for key, value in row.items() if "class_accuracy/" in key}
     assert per_class == {"bars": right[:61].mean(), "lines": right[61:].mean()}
     assert row["eval/domain_distance"] > 0 and {"eval/source_accuracy", "train/d_accuracy"} <= row.keys()
     assert {"samples/confusion.path", "samples/features.path"} <= history(wandb_runs("run")[0])[-1].keys()

@@ -73,7 +73,7 @@ def test_config_reruns_a_run_into_a_new_folder(pictures):
         ("--steps many", "--steps"),
         ("--loss l2", "hinge"),
         ("--bach-size 3", "--bach-size"),
-        ("--preset best", "Choose from: cifar10"),
+        ("--preset best", "Choose from: photos, cifar10"),
         ("--config missing.json", "Can't read missing.json"),
         ("--image-size 48", "32, 64, 128 or 256"),
         ("--architecture r3gan --g-norm batch", "--g-norm does not apply to r3gan"),

@@ -202,9 +202,12 @@ def test_the_scores_and_the_grid_are_of_the_exported_network_on_held_out_pairs(p
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_fp16_finds_a_loss_scale_and_trains(name, pictures):
-    run_script(name, pictures, f"{QUIET} --mixed-precision fp16 --batch-size 2 --steps 12 --output-dir run")
-    row = metrics("run")[-1]
-    assert row["train/g_skipped"] < 10 and row["train/g_grad_norm"] > 0 and row["train/d_grad_norm"] > 0
+    flags = f"{QUIET} --mixed-precision fp16 --batch-size 2 --steps 12 --log-every 1 --output-dir run"
+    run_script(name, pictures, flags)
+    rows = metrics("run")
+    for player in "gd":  # a skipped update has no norm, and any step may be one
+        updates = [row for row in rows if row.get(f"train/{player}_grad_norm")]
+        assert len(updates) > 2 and len(updates) + rows[-1][f"train/{player}_skipped"] == 12
 
 
 def test_cyclegans_two_exports_are_its_two_generators(pictures):

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 from scores import DINO, SCRIPTS, last, train
 
-from gan_common.data import load_pairs
 from gan_common.evaluation import frechet_distance
 from gan_common.run import load_export, parse_settings
 
@@ -22,7 +21,6 @@ SCORING = ["--fid-features=dinov2", "--eval-every=1000000", "--sample-every=500"
 WITHOUT_D = {"pix2pix": "--adversarial-weight=0", "autoencoder": "--d-start=1000000"}
 
 
-@torch.no_grad()
 def with_and_without_d(folder: Path, name: str, flags: list[str]) -> None:
     runs = {"with D": train(f"train_{name}", folder / name, *SCORING, *flags)}
     runs["without"] = train(f"train_{name}", folder / f"{name}-without", *SCORING, *flags, WITHOUT_D[name])
@@ -30,12 +28,6 @@ def with_and_without_d(folder: Path, name: str, flags: list[str]) -> None:
         print(
             f"{title}: distance {last(run, DINO):.0f}, L1 {last(run, 'eval/l1'):.3f}, PSNR {last(run, 'eval/psnr'):.1f}"
         )
-    if name == "pix2pix":  # the autoencoder trains against ResNet-18
-        cfg = parse_settings(runpy.run_path(str(SCRIPTS / "train_pix2pix.py"))["Settings"], args=flags)
-        inputs, targets = load_pairs(cfg.data, cfg.image_size, cfg, test_source=cfg.test_data).held_out
-        for title, run in runs.items():
-            outputs = load_export(run)(inputs / 127.5 - 1)
-            print(f"{title}: ResNet-18's distance {frechet_distance(outputs, targets, features='resnet18'):.1f}")
 
 
 @torch.no_grad()
@@ -43,7 +35,10 @@ def against_the_inputs(folder: Path, flags: list[str]) -> None:
     """Layout is the correlation between the edges of an input and of its output, and of another input's output."""
     run = train("train_cyclegan", folder / "cyclegan", *SCORING, *flags)
     script = runpy.run_path(str(SCRIPTS / "train_cyclegan.py"))
-    a, b = (each.held_out[0] for each in script["load_both"](parse_settings(script["Settings"], args=flags)))
+    a, b = (
+        each.held_out[0]
+        for each in script["load_both"](parse_settings(script["Settings"], script["PRESETS"], args=flags))
+    )
     print(f"from the inputs to the other kind: {frechet_distance(a, b, features='dinov2'):.0f}")
     for name, inputs, export in [("a_to_b", a, run / "export"), ("b_to_a", b, run / "export" / "b-to-a")]:
         before, after = edges(inputs.float()), edges(load_export(export)(inputs / 127.5 - 1))

@@ -71,7 +71,7 @@ def main(cfg: Settings) -> None:
     size, latent = cfg.image_size, (cfg.latent, cfg.latent_channels, cfg.halvings, cfg.codes)
     run.check_sizes(lambda: Autoencoder(size, 1, cfg.width, *latent), (1, size, size))
     backbone = ResNetStages("pass --perceptual-weight 0").to(accelerator.device) if cfg.perceptual_weight else None
-    run.pin("backbone", {"weights": backbone and backbone.digest})  # no checkpoint holds it
+    run.pin_backbone(backbone)  # so that scores come from another network
     data = load_crops(cfg.data, size, cfg, test_source=cfg.test_data)
     latent_side = max(math.ceil(size / 2**cfg.halvings), 2)
     images, noise = data.stream(flip=cfg.flip), normal(cfg.latent_channels, latent_side, latent_side)

@@ -8,7 +8,7 @@ With no data it turns the bundled daisies into sunflowers. Copy this file anywhe
 """
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import torch
 from accelerate import Accelerator
@@ -19,9 +19,20 @@ from gan_common import plain_errors
 from gan_common.data import Crops, DataSettings, load_crops
 from gan_common.evaluation import EvalSettings, TranslationEvaluator
 from gan_common.losses import AdversarialLoss
-from gan_common.models import Both, PatchDiscriminator, ResidualTranslator
+from gan_common.models import Both, PatchDiscriminator, ProjectedDiscriminator, ResidualTranslator
 from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, parse_settings
-from gan_common.training import HistoryPool, MicroBatch, Player, ScheduleName, keyed_rng, lr_schedule, positions
+from gan_common.training import (
+    HistoryPool,
+    MicroBatch,
+    Player,
+    ScheduleName,
+    keyed_rng,
+    layout_safe,
+    lr_schedule,
+    positions,
+)
+
+PRESETS: dict[str, dict[str, Any]] = {"photos": {"discriminator": "projected", "identity_weight": 0.0}}
 
 
 @dataclass(kw_only=True)
@@ -44,6 +55,8 @@ class Settings(EvalSettings, DataSettings, RunSettings):
     """Channels next to the image in the generators, and half of the discriminators'. The paper has 64."""
     blocks: Count = 3
     """Residual blocks in each generator. The paper has 9 at 256 px."""
+    discriminator: Literal["patch", "projected"] = "patch"
+    """The paper's, or small heads on a frozen ResNet-18, which learn what photographs look like far sooner."""
 
     batch_size: Count = 8
     """The global batch: images of each kind per update, over all processes and accumulation steps."""
@@ -80,12 +93,19 @@ def main(cfg: Settings) -> None:
     adversarial = AdversarialLoss("least-squares")
 
     def make_player(network: nn.Module) -> Player:
+        layout_safe(network, cfg.norm_group)
         optimizer = torch.optim.Adam(network.parameters(), cfg.lr, (0.5, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule))
 
+    def make_discriminator() -> nn.Module:
+        if cfg.discriminator == "patch":
+            return PatchDiscriminator(size, channels, 2 * cfg.width)
+        return ProjectedDiscriminator(size, channels, cfg.width, norm="group")
+
     # G(a, b) translates a into the kind b, and b into the kind a. D(a, b) judges one image of each kind.
     G = make_player(Both(*(ResidualTranslator(size, channels, cfg.width, cfg.blocks) for _ in range(2))))
-    D = make_player(Both(*(PatchDiscriminator(size, channels, 2 * cfg.width) for _ in range(2))))
+    D = make_player(Both(make_discriminator(), make_discriminator()))
+    run.pin_backbone(D.network)  # so that scores come from another network
     pool = HistoryPool(cfg.pool_size)
     run.track(a=a.training, b=b.training, G=G, D=D, pool=pool)  # what checkpoints hold
 
@@ -150,4 +170,4 @@ def main(cfg: Settings) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse_settings(Settings))
+        main(parse_settings(Settings, PRESETS))

@@ -7,7 +7,7 @@ With no data it learns to colour the bundled flowers. Copy this file anywhere an
 """
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import torch
 from accelerate import Accelerator
@@ -18,9 +18,11 @@ from gan_common import plain_errors
 from gan_common.data import PairSettings, load_pairs
 from gan_common.evaluation import EvalSettings, TranslationEvaluator
 from gan_common.losses import AdversarialLoss
-from gan_common.models import PatchDiscriminator, UNet
+from gan_common.models import PatchDiscriminator, ProjectedDiscriminator, UNet
 from gan_common.run import Count, Limits, Run, RunSettings, accelerator_options, option, parse_settings
 from gan_common.training import MicroBatch, Player, ScheduleName, layout_safe, lr_schedule
+
+PRESETS: dict[str, dict[str, Any]] = {"photos": {"discriminator": "projected", "l1_weight": 5.0}}
 
 
 @dataclass(kw_only=True)
@@ -37,6 +39,8 @@ class Settings(EvalSettings, PairSettings, RunSettings):
     """Mirror pairs at random."""
     width: Count = 16
     """Channels next to the image, and half of the discriminator's. 32 is about the paper's."""
+    discriminator: Literal["patch", "projected"] = "patch"
+    """The paper's, or small heads on a frozen ResNet-18, which learn what photographs look like far sooner."""
 
     batch_size: Count = 8
     """The global batch: pairs per update, over all processes and accumulation steps."""
@@ -70,13 +74,17 @@ def main(cfg: Settings) -> None:
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule))
 
     G = make_player(UNet(cfg.image_size, channels, cfg.width))
-    D = make_player(PatchDiscriminator(cfg.image_size, 2 * channels, 2 * cfg.width))
+    if cfg.discriminator == "patch":
+        D = make_player(PatchDiscriminator(cfg.image_size, 2 * channels, 2 * cfg.width))
+    else:
+        D = make_player(ProjectedDiscriminator(cfg.image_size, channels, cfg.width, norm="group"))
+    run.pin_backbone(D.network)  # so that scores come from another network
     evaluator = TranslationEvaluator(cfg, run, G.for_inference, *data.held_out, are_paired=True)
     run.track(data=data.training, G=G, D=D)  # what checkpoints hold
 
     def judge(inputs: Tensor, outputs: Tensor) -> Tensor:
-        """D sees the input too, so an output must fit it as well as look real."""
-        return D(torch.cat([inputs, outputs], dim=1))
+        """The paper's D sees the input too, so an output must fit it. With the projected one, L1 alone sees to that."""
+        return D(torch.cat([inputs, outputs], dim=1) if cfg.discriminator == "patch" else outputs)
 
     def discriminator_loss(micro: MicroBatch) -> Tensor:
         """-log D(x, y) - log(1 - D(x, G(x))), halved as in the paper."""
@@ -118,4 +126,4 @@ def main(cfg: Settings) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(parse_settings(Settings))
+        main(parse_settings(Settings, PRESETS))

@@ -56,14 +56,18 @@ def test_auto_falls_back_on_resnet_and_a_choice_does_not(pictures, quick_extract
             raise UserError("GitHub is out of reach.")
         return load(name, file, device)
 
-    as_on_a_gpu = lambda *args: extractors.extractor_name(*args[:-1], torch.device("cuda"))  # noqa: E731
-    monkeypatch.setattr(frechet, "extractor_name", as_on_a_gpu)
+    def as_on_a_gpu(asked, file, earlier, device, stand_in):
+        return extractors.extractor_name(asked, file, earlier, torch.device("cuda"), stand_in)
+
+    monkeypatch.setattr(fetching, "extractor_name", as_on_a_gpu)
     monkeypatch.setattr(frechet, "load_extractor", load)
     flags = f"{TINY} --wandb disabled --data {pictures} --sample-every 0 --eval-samples 8 --steps 1"
     train(train_dcgan, f"{flags} --output-dir run")
-    assert "Falling back on ResNet-18" in capsys.readouterr().err and "eval/fd_resnet18" in metrics("run")[-1]
+    assert "Falling back on resnet18" in capsys.readouterr().err and "eval/fd_resnet18" in metrics("run")[-1]
     with pytest.raises(UserError, match="GitHub is out of reach"):
         train(train_dcgan, f"{flags} --fid-features inception")
+    train(train_dcgan, f"{flags} --architecture projected --image-size 32")
+    assert "Falling back on dinov2" in capsys.readouterr().err
 
 
 @contextmanager

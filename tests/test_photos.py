@@ -1,6 +1,7 @@
 """The preset for photographs. Its updates on every layout are among the equivalence tests."""
 
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from gan_common.gan.adaptive import AdaptiveAugmentation
 from gan_common.models import ProjectedDiscriminator, ResNetStages, SkipGenerator
 from gan_common.models.pretrained import ResNetFeatures
 from gan_common.trained import ScoreSettings, TrainedModel, score
+from script_cases import SCRIPTS, small_extractor, train_case
 from support import QUIET, ROOT, assert_identical, config, last_checkpoint, metrics, train
 
 SMALL = f"--preset photos --image-size 32 --width 2 --batch-size 4 --norm-group 2 --steps 2 --log-every 1 {QUIET}"
@@ -170,6 +172,32 @@ def test_every_bundled_flower_is_credited():
     flowers = load_images("flowers-sample", 64)
     assert np.bincount(flowers.labels).tolist() == [300] * 5 and flowers.classes[0] == "daisy"
     assert np.array_equal(flowers.images[7].transpose(1, 2, 0), Image.open(io.BytesIO(rows[7]["image"]["bytes"])))
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "expected", "is_warned"),
+    [
+        ("photos", "", "dinov2", False),
+        ("photos", "--fid-features resnet18", "resnet18", True),
+        ("dcgan", "", "resnet18", False),
+        ("pix2pix", "--preset photos --image-size 32", "dinov2", False),
+        ("cyclegan", "--preset photos --image-size 32", "dinov2", False),
+        ("autoencoder", "", "dinov2", False),
+        ("autoencoder", "--perceptual-weight 0", "resnet18", False),
+    ],
+)
+def test_a_run_is_not_judged_by_its_own_backbone_unless_it_asks(case, flags, expected, is_warned, pictures, capsys):
+    train_case(SCRIPTS[case], "run", pictures, f"{flags} --steps 1", extractor=small_extractor)
+    assert {value for key, value in metrics("run")[-1].items() if key.endswith("/extractor")} == {expected}
+    assert ("will flatter it" in capsys.readouterr().err) == is_warned
+
+
+@pytest.mark.parametrize("subject", ["run", "moved"])
+def test_nor_is_it_when_its_first_score_is_taken_afterwards(subject, pictures, quick_extractor, capsys):
+    train(train_dcgan, f"{SMALL} --data {pictures} --output-dir run")
+    shutil.copytree("run/export", "moved")
+    score(subject, ScoreSettings(eval_samples=10))
+    assert "with dinov2" in capsys.readouterr().out
 
 
 def test_dinov2_scores_as_transformers_and_torch_fidelity_do(pictures):

@@ -56,13 +56,15 @@ class Extractor:
             return self.features(pixels.expand(-1, 3, -1, -1))
 
 
-def extractor_name(asked: str, inception_weights: str | None, earlier: str | None, device: torch.device) -> str:
+def extractor_name(
+    asked: str, inception_weights: str | None, earlier: str | None, device: torch.device, stand_in: str = "resnet18"
+) -> str:
     """What --fid-features stands for. `earlier` is the extractor that the run has used so far."""
     if inception_weights and asked not in ("auto", "inception"):
         raise UserError(f"--inception-weights is of no use with --fid-features {asked}. Leave one of them out.")
     if asked != "auto":
         return asked
-    return "inception" if inception_weights else earlier or ("resnet18" if device.type == "cpu" else "inception")
+    return "inception" if inception_weights else earlier or (stand_in if device.type == "cpu" else "inception")
 
 
 def load_extractor(name: str, inception_weights: str | None, device: torch.device) -> Extractor:

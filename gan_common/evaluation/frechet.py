@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor, extractor_name, load_extractor
 from gan_common.evaluation.features import Images
-from gan_common.evaluation.fetching import fetch_extractor
+from gan_common.evaluation.fetching import choose_extractor, fetch_extractor
 from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import feature_distance
@@ -42,7 +42,8 @@ class EvalSettings:
     eval_real_samples: Annotated[int, Limits(2)] | None = option(None)
     """Real images per score, up to all there are. By default, as many as are generated."""
     fid_features: Features = option("auto")
-    """inception gives FID, and resnet18 and dinov2 stand-ins. auto takes Inception on a GPU, else ResNet-18."""
+    """inception gives FID, and resnet18 and dinov2 stand-ins. auto takes Inception on a GPU, and else ResNet-18, or
+    DINOv2 if the run trains against ResNet-18."""
     inception_weights: str | None = option(None)
     """A file with torch-fidelity's Inception weights, in place of its download."""
 
@@ -96,7 +97,7 @@ class FrechetScore:
         self._real = Images(real, self.real_rows, through, run.accelerator.device)
         self._real_features: Tensor | None = None
         earlier = run.pinned(self._topic)
-        self._extractor = _choose_extractor(settings, run, len(real), earlier) if settings.eval_every else None
+        self._extractor = _extractor_or_none(settings, run, len(real), earlier) if settings.eval_every else None
         if self._extractor:
             self._some_real = self._real.first_pixels(are_generated=False)
             if earlier:
@@ -227,15 +228,18 @@ def _compare_sizes(scored: Images, real: Images) -> None:
         )
 
 
-def _choose_extractor(settings: EvalSettings, run: Run, real_count: int, earlier: dict[str, Any]) -> Extractor | None:
-    device = run.accelerator.device
-    name = extractor_name(settings.fid_features, settings.inception_weights, earlier.get("extractor"), device)
-    is_optional = settings.fid_features == "auto" and not settings.inception_weights
+def _extractor_or_none(settings: EvalSettings, run: Run, real_count: int, earlier: dict[str, Any]) -> Extractor | None:
+    device, asked, file = run.accelerator.device, settings.fid_features, settings.inception_weights
+    is_optional = asked == "auto" and not file
     try:
         _require_two(real_count)
-        may_fall_back = is_optional and not earlier  # a run keeps the extractor of its first score
-        return fetch_extractor(
-            lambda name: load_extractor(name, settings.inception_weights, device), name, may_fall_back=may_fall_back
+        return choose_extractor(
+            lambda name: load_extractor(name, file, device),
+            asked,
+            file,
+            earlier.get("extractor"),
+            device,
+            trains_against_resnet=bool(run.pinned("backbone")),
         )
     except UserError as error:
         if not is_optional:

@@ -34,7 +34,7 @@ def check_settings(settings: GANSettings, run: Run) -> None:
 
 
 def advise_on_data(settings: GANSettings, run: Run, data: ImageSet) -> None:
-    """As a run begins, say if another recipe suits its images better, or if its score will flatter it.
+    """As a run begins, say if another recipe suits its images better.
 
     Args:
         settings: The script's settings.
@@ -47,7 +47,3 @@ def advise_on_data(settings: GANSettings, run: Run, data: ImageSet) -> None:
     is_default = all(getattr(settings, name) == getattr(type(settings), name) for name in recipe)
     if is_default and data.channels == 3:
         say("The default recipe is tuned on small grey images. For photographs, --preset photos does far better.")
-    on_cpu = run.accelerator.device.type == "cpu"
-    uses_resnet = settings.fid_features == "resnet18" or (settings.fid_features == "auto" and on_cpu)
-    if settings.architecture == "projected" and settings.eval_every and uses_resnet and not settings.inception_weights:
-        say("G trains against ResNet-18, whose distance will flatter it. --fid-features dinov2 is independent.")

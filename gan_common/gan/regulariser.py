@@ -39,8 +39,7 @@ class Regulariser:
             self.streams["coins"] = uniform(2, len(KINDS))
             self._adaptive = AdaptiveAugmentation(settings.augment, settings.augment_target, run.accelerator.device)
             run.track(augmentation=self._adaptive)
-        if isinstance(D.network, ProjectedDiscriminator):  # no checkpoint holds its backbone
-            run.pin("backbone", {"weights": D.network.backbone.digest})
+        run.pin_backbone(D.network)
 
     def show_real(self, images: Tensor, micro: MicroBatch) -> Any:
         """What to give D in place of real images: augmented, and through its frozen backbone if it has one.

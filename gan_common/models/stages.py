@@ -33,7 +33,7 @@ class ResNetStages(nn.Module):
             pretrained.load_pretrained(alternative)
         resnet = pretrained.resnet
         self.digest = _digest(resnet)
-        """Identifies the weights, for `Run.pin`."""
+        """Identifies the weights, for `Run.pin_backbone`."""
         self.stem = nn.Sequential(fuse_conv_bn_eval(resnet.conv1, resnet.bn1), resnet.relu, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3])
         for stage in self.stages.children():

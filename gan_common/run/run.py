@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gan_common.messages import UserError, already_warned, warn
+from gan_common.models import ResNetStages
 from gan_common.processes import on_main
 from gan_common.run.dealing import choose_layout, inference_rows, require_a_possible_batch, require_possible_networks
 from gan_common.run.exactness import set_exactness, warn_of_a_change
@@ -112,6 +113,20 @@ class Run:
         (self._facts if in_recipe else self._protocols)[topic] = before | facts
         if self._logbook.writes:
             self._record.update_config("facts", topic, before | facts)
+
+    def pin_backbone(self, *networks: nn.Module | None) -> None:
+        """Note the frozen `ResNetStages` that the run trains against, if any. Call it before making an evaluator.
+
+        No checkpoint holds its weights, so the run refuses to continue with others. And `--fid-features auto` does
+        not judge the run by the same network.
+
+        Args:
+            networks: Any that may be, or hold, a `ResNetStages`.
+        """
+        for network in networks:
+            for part in () if network is None else network.modules():
+                if isinstance(part, ResNetStages):
+                    self.pin("backbone", {"weights": part.digest})
 
     def pinned(self, topic: str) -> dict[str, Any]:
         """What this launch or an earlier one gave to `pin`, or an empty dict.

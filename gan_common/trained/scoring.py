@@ -11,9 +11,9 @@ from accelerate.state import PartialState, is_initialized
 
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation import EvalSettings, check_scoring
-from gan_common.evaluation.extractors import extractor_name, load_extractor
+from gan_common.evaluation.extractors import load_extractor
 from gan_common.evaluation.features import Images
-from gan_common.evaluation.fetching import fetch_extractor
+from gan_common.evaluation.fetching import choose_extractor
 from gan_common.evaluation.items import Sharing, fixed_subset
 from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
 from gan_common.evaluation.pictures import nearest_grid
@@ -66,10 +66,15 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     real_rows = fixed_subset(len(scored.real), max(scored.count if real_count is None else real_count, 0))
     _judge_counts(scored, len(real_rows))
     check_scoring(EvalSettings(fid_features=settings.fid_features), scored.count)
-    name = extractor_name(settings.fid_features, settings.inception_weights, scored.earlier.get("extractor"), device)
     file = settings.inception_weights or scored.earlier.get("file")
-    may_fall_back = settings.fid_features == "auto" and not file and "extractor" not in scored.earlier
-    extractor = fetch_extractor(lambda name: load_extractor(name, file, device), name, may_fall_back=may_fall_back)
+    extractor = choose_extractor(
+        lambda name: load_extractor(name, file, device),
+        settings.fid_features,
+        file if settings.fid_features == "auto" else settings.inception_weights,
+        scored.earlier.get("extractor"),
+        device,
+        trains_against_resnet=scored.trained_against_resnet,
+    )
     name = extractor.name
     if scored.earlier.get("extractor") == name and scored.earlier["extractor_weights"] != extractor.weights:
         warn("Training scored with other weights in the extractor, so the score will differ from the logged one.")

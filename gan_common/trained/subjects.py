@@ -30,6 +30,7 @@ class Subject:
     protocol: dict[str, Any]  # what else a reader needs to repeat the score
     earlier: dict[str, Any]  # the protocol that training scored it with, if any, and its file of weights
     most_rows: int = CHUNK  # to make at once
+    trained_against_resnet: bool = False
 
     @property
     def count(self) -> int:
@@ -91,7 +92,9 @@ def generator_subject(path: str, settings: SubjectSettings, device: torch.device
     inputs = FixedInputs(max(count, 0), takes.noises, _conditions(takes, real), seed=seed, device=device)
     most_rows = run.get("layout", {}).get("inference_rows", CHUNK)
     protocol = {"data": source, "seed": seed, "step": model.config["step"]}
-    return Subject(Images(inputs, None, model.pixels, device), real, real.paths, protocol, earlier, most_rows)
+    had_backbone = "backbone" in run.get("facts", {}) or recipe.get("architecture") == "projected"  # an export alone
+    images = Images(inputs, None, model.pixels, device)
+    return Subject(images, real, real.paths, protocol, earlier, most_rows, had_backbone)
 
 
 def _real_images(

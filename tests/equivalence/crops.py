@@ -10,12 +10,13 @@ FLAGS = "--image-size 16 --width 2 --batch-size 6 --steps 3 --log-every 1 --eval
 def crops(data, cfg, stream, step):
     """A list with a batch for each part of a pair."""
     order = data.rows[plain.order(cfg.seed, stream, step, 0, len(data.rows), cfg.batch_size)]
-    corners = plain.rng(cfg.seed, stream, step, 0, "crop").integers(3, size=(cfg.batch_size, 2))
+    size, margin = cfg.image_size, cfg.image_size // 8
+    corners = plain.rng(cfg.seed, stream, step, 0, "crop").integers(margin + 1, size=(cfg.batch_size, 2))
     coins = plain.rng(cfg.seed, stream, step, 0, "flip").random(cfg.batch_size)
     batch = []
     for row, (top, left), coin in zip(order, corners, coins, strict=True):
-        parts = (torch.tensor(data.training.images[row]).double() / 127.5 - 1).split(18, dim=2)
-        parts = [each[:, top : top + 16, left : left + 16] for each in parts]
+        parts = (torch.tensor(data.training.images[row]).double() / 127.5 - 1).split(size + margin, dim=2)
+        parts = [each[:, top : top + size, left : left + size] for each in parts]
         batch.append([each.flip(2) if cfg.flip and coin < 0.5 else each for each in parts])
     return [torch.stack(each) for each in zip(*batch, strict=True)]
 

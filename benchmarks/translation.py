@@ -35,10 +35,8 @@ def against_the_inputs(folder: Path, flags: list[str]) -> None:
     """Layout is the correlation between the edges of an input and of its output, and of another input's output."""
     run = train("train_cyclegan", folder / "cyclegan", *SCORING, *flags)
     script = runpy.run_path(str(SCRIPTS / "train_cyclegan.py"))
-    a, b = (
-        each.held_out[0]
-        for each in script["load_both"](parse_settings(script["Settings"], script["PRESETS"], args=flags))
-    )
+    settings = parse_settings(script["Settings"], script["PRESETS"], args=flags)
+    a, b = (each.held_out[0] for each in script["load_both"](settings))
     print(f"from the inputs to the other kind: {frechet_distance(a, b, features='dinov2'):.0f}")
     for name, inputs, export in [("a_to_b", a, run / "export"), ("b_to_a", b, run / "export" / "b-to-a")]:
         before, after = edges(inputs.float()), edges(load_export(export)(inputs / 127.5 - 1))

@@ -196,7 +196,7 @@ def test_a_run_is_not_judged_by_its_own_backbone_unless_it_asks(case, flags, exp
 def test_nor_is_it_when_its_first_score_is_taken_afterwards(subject, pictures, quick_extractor, capsys):
     train(train_dcgan, f"{SMALL} --data {pictures} --output-dir run")
     shutil.copytree("run/export", "moved")
-    score(subject, ScoreSettings(eval_samples=10))
+    score(subject, ScoreSettings(data=str(pictures), eval_samples=10))
     assert "with dinov2" in capsys.readouterr().out
 
 

@@ -207,7 +207,8 @@ def test_fp16_finds_a_loss_scale_and_trains(name, pictures):
     rows = metrics("run")
     for player in "gd":  # a skipped update has no norm, and any step may be one
         updates = [row for row in rows if row.get(f"train/{player}_grad_norm")]
-        assert len(updates) > 2 and len(updates) + rows[-1][f"train/{player}_skipped"] == 12
+        turns = sum(f"train/{player}_loss" in row for row in rows)
+        assert len(updates) > 2 and len(updates) + rows[-1][f"train/{player}_skipped"] == turns
 
 
 def test_cyclegans_two_exports_are_its_two_generators(pictures):

@@ -1,10 +1,18 @@
-"""The data of the three translation scripts, one image at a time."""
+"""What the three translation scripts' references share: their data, one image at a time, and their discriminators."""
 
 import torch
 
 from equivalence import plain
+from gan_common.models import PatchDiscriminator, ProjectedDiscriminator
 
 FLAGS = "--image-size 16 --width 2 --batch-size 6 --steps 3 --log-every 1 --eval-every 0 --sample-every 0 --lr 1e-2"
+PROJECTED = "--discriminator projected --image-size 32 --batch-size 3 --steps 2"
+
+
+def discriminator(cfg, channels):
+    if cfg.discriminator == "patch":
+        return PatchDiscriminator(cfg.image_size, channels, 4)
+    return plain.with_reference_layers(ProjectedDiscriminator(cfg.image_size, 3, 2, norm="group"), groups=1)
 
 
 def crops(data, cfg, stream, step):

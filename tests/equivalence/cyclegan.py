@@ -5,20 +5,21 @@ from torch import nn
 
 from equivalence import crops, plain
 from gan_common.data import load_crops
-from gan_common.models import PatchDiscriminator, ResidualTranslator
+from gan_common.models import ResidualTranslator
 from train_cyclegan import Settings, main
 
 __all__ = ["Settings", "main"]
 
 FLAGS = crops.FLAGS + " --data-a {pictures} --class-a b --class-b c --blocks 1"
-CASES = {"pool": "--pool-size 4"}
+CASES = {"pool": "--pool-size 4", "projected": f"--pool-size 1 {crops.PROJECTED}"}
 
 
 def reference(cfg):
-    data = {name: load_crops(cfg.data_a, 16, cfg, only_class=each) for name, each in {"a": "b", "b": "c"}.items()}
+    size = cfg.image_size
+    data = {name: load_crops(cfg.data_a, size, cfg, only_class=each) for name, each in {"a": "b", "b": "c"}.items()}
     torch.manual_seed(cfg.seed)
-    to_b, to_a = (ResidualTranslator(16, 3, 2, 1) for _ in range(2))
-    d_a, d_b = (PatchDiscriminator(16, 3, 4) for _ in range(2))
+    to_b, to_a = (ResidualTranslator(size, 3, 2, 1) for _ in range(2))
+    d_a, d_b = (crops.discriminator(cfg, 3) for _ in range(2))
     G, D = nn.ModuleDict({"first": to_b, "second": to_a}), nn.ModuleDict({"first": d_a, "second": d_b})
     gradients, rows, pool, swaps = [], [], [], 0
     g_learner, d_learner = (plain.Learner(each, cfg.lr, (0.5, 0.999), gradients) for each in (G, D))
@@ -41,5 +42,5 @@ def reference(cfg):
         identity = ((to_a(a) - a).abs() + (to_b(b) - b).abs()).mean()
         g_row = g_learner.update(fooling + 10 * cycle + 5 * identity, crops.lr_factor(cfg, step))
         rows.append(plain.prefixed("train/d_", d_row) | plain.prefixed("train/g_", g_row))
-    assert swaps > 3
+    assert swaps >= cfg.pool_size
     return gradients, {"/G/network/": plain.weights(G), "/D/network/": plain.weights(D)}, rows

@@ -6,29 +6,32 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 from equivalence import crops, plain
 from equivalence.edited import MaskedDropout
 from gan_common.data import load_pairs
-from gan_common.models import PatchDiscriminator, UNet
+from gan_common.models import UNet
 from train_pix2pix import Settings, main
 
 __all__ = ["Settings", "main"]
 
 FLAGS = crops.FLAGS + " --data {pictures}"
-CASES = {"halves": "--input-column right --output-column left --l1-weight 3"}
+CASES = {
+    "halves": "--input-column right --output-column left --l1-weight 3",
+    "projected": f"--make-input grey {crops.PROJECTED}",
+}
 
 
 def reference(cfg):
-    data = load_pairs(cfg.data, 16, cfg)
+    data = load_pairs(cfg.data, cfg.image_size, cfg)
     torch.manual_seed(cfg.seed)
-    G, D, gradients, rows = UNet(16, 3, 2), PatchDiscriminator(16, 6, 4), [], []
-    for layers in G.up:
+    G, D, gradients, rows = UNet(cfg.image_size, 3, 2), crops.discriminator(cfg, 6), [], []
+    for layers in G.up[:2]:
         layers[3] = MaskedDropout(0.5, False, groups=cfg.batch_size)
     g_learner, d_learner = (plain.Learner(each, cfg.lr, (0.5, 0.999), gradients) for each in (G, D))
 
     def judged(x, y, label):
-        logits = D(torch.cat([x, y], 1))
+        logits = D(y if cfg.discriminator == "projected" else torch.cat([x, y], 1))
         return bce(logits, torch.full_like(logits, label))
 
     for step in range(1, cfg.steps + 1):
-        for call, layers in enumerate(G.up):
+        for call, layers in enumerate(G.up[:2]):
             layers[3].key = (cfg.seed, step, 1, "shared", 0, call)
         (x, y), rate = crops.crops(data, cfg, "pairs", step), crops.lr_factor(cfg, step)
         d_row = d_learner.update((judged(x, y, 1) + judged(x, G(x).detach(), 0)) / 2, rate)

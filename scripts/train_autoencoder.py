@@ -68,10 +68,16 @@ class Settings(EvalSettings, DataSettings, RunSettings):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
-    size, latent = cfg.image_size, (cfg.latent, cfg.latent_channels, cfg.halvings, cfg.codes)
-    run.check_sizes(lambda: Autoencoder(size, 1, cfg.width, *latent), (1, size, size))
-    backbone = ResNetStages("pass --perceptual-weight 0").to(accelerator.device) if cfg.perceptual_weight else None
-    run.pin_backbone(backbone)  # so that scores come from another network
+    size = cfg.image_size
+
+    def make_autoencoder(channels: int) -> Autoencoder:
+        return Autoencoder(size, channels, cfg.width, cfg.latent, cfg.latent_channels, cfg.halvings, cfg.codes)
+
+    run.check_sizes(lambda: make_autoencoder(1), sample_shape=(1, size, size))  # refuses what can't fit, at once
+    backbone = None
+    if cfg.perceptual_weight:
+        backbone = ResNetStages(alternative="pass --perceptual-weight 0").to(accelerator.device)
+        run.pin_backbone(backbone)  # so that scores come from another network
     data = load_crops(cfg.data, size, cfg, test_source=cfg.test_data)
     latent_side = max(math.ceil(size / 2**cfg.halvings), 2)
     images, noise = data.stream(flip=cfg.flip), normal(cfg.latent_channels, latent_side, latent_side)
@@ -82,7 +88,7 @@ def main(cfg: Settings) -> None:
         optimizer = torch.optim.Adam(network.parameters(), cfg.lr, (0.5, 0.9), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule))
 
-    autoencoder = Autoencoder(size, data.training.channels, cfg.width, *latent)
+    autoencoder = make_autoencoder(data.training.channels)
     G, D = make_player(autoencoder), make_player(PatchDiscriminator(size, data.training.channels, 2 * cfg.width))
     (held_out,), codebook = data.held_out, autoencoder.codebook
     evaluator = TranslationEvaluator(cfg, run, G.for_inference, held_out, held_out, are_paired=True)
@@ -94,8 +100,9 @@ def main(cfg: Settings) -> None:
     def reconstruction_loss(real: Tensor, reconstructed: Tensor) -> Tensor:
         """The mean pixel distance, plus the squared distance between unit feature vectors (Zhang et al. 2018)."""
         loss = l1_loss(reconstructed, real)
-        for ours, theirs in zip(backbone(reconstructed), backbone(real), strict=True) if backbone else ():
-            loss = loss + cfg.perceptual_weight * (normalize(ours) - normalize(theirs)).square().sum(1).mean()
+        if backbone:
+            for ours, theirs in zip(backbone(reconstructed), backbone(real), strict=True):
+                loss = loss + cfg.perceptual_weight * (normalize(ours) - normalize(theirs)).square().sum(1).mean()
         return loss
 
     def generator_terms(micro: MicroBatch, with_d: bool) -> dict[str, Tensor]:
@@ -135,7 +142,7 @@ def main(cfg: Settings) -> None:
                     loss = terms["reconstruction"] + latent_weight * terms["latent"]
                     if with_d:
                         loss = loss + cfg.adversarial_weight * adaptive_weight * terms["adversarial"]
-                        terms["adaptive_weight"] = adaptive_weight
+                        terms["adaptive_weight"] = adaptive_weight  # to be logged with them
                     G.backward(loss, **terms)
         if codebook:
             codebook.update(assigned)

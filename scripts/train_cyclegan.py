@@ -37,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {"photos": {"discriminator": "projected", "
 
 @dataclass(kw_only=True)
 class Settings(EvalSettings, DataSettings, RunSettings):
-    """Train a CycleGAN. Scores are taken on each source's test split, or else on a fifth that is held out."""
+    """Train a CycleGAN. Scores are taken on each source's test split, or else on a held-out fifth, of up to 500."""
 
     data_a: str = "flowers-sample"
     """The images of one kind: a folder, an archive, a parquet file or a Hub dataset id."""
@@ -75,11 +75,14 @@ class Settings(EvalSettings, DataSettings, RunSettings):
 
 
 def load_both(cfg: Settings) -> tuple[Crops, Crops]:
-    usual = (None, None) if cfg.data_b else ("daisy", "sunflowers") if cfg.data_a == "flowers-sample" else ("A", "B")
+    class_a, class_b = cfg.class_a, cfg.class_b
+    if not cfg.data_b:  # both kinds are classes of one source
+        usual_a, usual_b = ("daisy", "sunflowers") if cfg.data_a == "flowers-sample" else ("A", "B")
+        class_a, class_b = class_a or usual_a, class_b or usual_b
     reading = replace(cfg, channels=cfg.channels or 3)  # one kind may be grey and the other not
     return (
-        load_crops(cfg.data_a, cfg.image_size, reading, only_class=cfg.class_a or usual[0]),
-        load_crops(cfg.data_b or cfg.data_a, cfg.image_size, reading, only_class=cfg.class_b or usual[1]),
+        load_crops(cfg.data_a, cfg.image_size, reading, only_class=class_a),
+        load_crops(cfg.data_b or cfg.data_a, cfg.image_size, reading, only_class=class_b),
     )
 
 
@@ -87,6 +90,7 @@ def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
     size, channels = cfg.image_size, cfg.channels or 3
+    # Refuses what can't fit, before the data is read. A sample is an image of each kind.
     run.check_sizes(lambda: ResidualTranslator(size, channels, cfg.width, cfg.blocks), (2 * channels, size, size))
     a, b = load_both(cfg)
     streams = {"a": a.stream(flip=cfg.flip), "b": b.stream(flip=cfg.flip), "place": positions()}
@@ -121,7 +125,7 @@ def main(cfg: Settings) -> None:
     ]
 
     def discriminator_loss(micro: MicroBatch, fakes: Tensor) -> Tensor:
-        """(D(real) - 1)^2 + D(fake)^2, halved, for each kind."""
+        """((D(real) - 1)^2 + D(fake)^2) / 2 for each kind. The least-squares loss has the half in it."""
         fake_b, fake_a = fakes.unbind(1)
         (on_real_a, on_real_b), (on_fake_a, on_fake_b) = D(micro.a, micro.b), D(fake_a, fake_b)
         return adversarial.discriminator(on_real_a, on_fake_a) + adversarial.discriminator(on_real_b, on_fake_b)
@@ -131,8 +135,9 @@ def main(cfg: Settings) -> None:
         fake_b, fake_a = G.shared(micro.a, micro.b)  # reuses the pass of D's turn where it can
         back_b, back_a = G(fake_a, fake_b)
         on_fake_a, on_fake_b = D(fake_a, fake_b)
+        fooling = adversarial.generator(on_fake_a) + adversarial.generator(on_fake_b)
         terms = {
-            "adversarial": 2 * (adversarial.generator(on_fake_a) + adversarial.generator(on_fake_b)),
+            "adversarial": 2 * fooling,  # the paper halves D's loss alone
             "cycle": cfg.cycle_weight * (l1_loss(back_a, micro.a) + l1_loss(back_b, micro.b)),
         }
         if cfg.identity_weight:

@@ -85,7 +85,7 @@ class Settings(DomainSettings, RunSettings):
     d_lr: float = 1e-3
     """D's learning rate."""
     lr_schedule: ScheduleName = "cosine"
-    """How the learning rates decay to 0 over the run."""
+    """How the learning rates decay to 0 over the run. They rise from 0 in its first 100 steps."""
     eval_every: int = option(500)
     """Steps between evaluations; 0 for none."""
 
@@ -114,6 +114,7 @@ def main(cfg: Settings) -> None:
     adapts = cfg.method != "source-only"
     if adapts and cfg.source and not cfg.target:
         raise UserError(f"--method {cfg.method} needs a --target. Pass one, or use --method source-only.")
+    # Refuses what can't fit, before the data is read.
     run.check_sizes(lambda: Classifier(["a", "b"], cfg.backbone, image_size, 3, cfg.width), (1, image_size, image_size))
 
     domains = load_domains(cfg, image_size, cfg.batch_size)
@@ -122,7 +123,7 @@ def main(cfg: Settings) -> None:
         stream(part.data, repaint=Repaint(cfg.repaint), rows=part.rows, paired_with=part.labels, batch_size=size)
         for part, size in zip(domains.sources, domains.batch_sizes, strict=True)
     ]
-    targets = [stream(part.data, rows=part.rows) for part in [domains.target] if part]
+    targets = [stream(domains.target.data, rows=domains.target.rows)] if domains.target else []
 
     def make_player(network: nn.Module, groups: list[dict[str, Any]], momentum: float = 0.5) -> Player:
         layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split

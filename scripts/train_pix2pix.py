@@ -63,7 +63,8 @@ class Settings(EvalSettings, PairSettings, RunSettings):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
-    run.check_sizes(lambda: UNet(cfg.image_size, 1, cfg.width), (2, cfg.image_size, cfg.image_size))
+    # Refuses what can't fit, before the data is read. A pair has at least 2 channels.
+    run.check_sizes(lambda: UNet(cfg.image_size, 1, cfg.width), sample_shape=(2, cfg.image_size, cfg.image_size))
     data = load_pairs(cfg.data, cfg.image_size, cfg, test_source=cfg.test_data)
     pairs, channels = data.stream(flip=cfg.flip), data.training.channels  # one crop and flip for both images
     adversarial = AdversarialLoss("non-saturating")

@@ -4,6 +4,8 @@ python scripts/translate.py runs/my-run my_images
 python scripts/translate.py runs/my-cyclegan/export/b-to-a my_images
 """
 
+from typing import Annotated
+
 import tyro
 
 from gan_common import plain_errors
@@ -12,8 +14,8 @@ from gan_common.trained import TrainedModel, TranslateSettings, write_translatio
 
 
 def main(
-    run: str,
-    source: str,
+    run: Annotated[str, tyro.conf.arg(metavar="RUN")],
+    source: Annotated[str, tyro.conf.arg(metavar="SOURCE")],
     /,
     settings: tyro.conf.OmitArgPrefixes[TranslateSettings],
     cpu: bool = False,

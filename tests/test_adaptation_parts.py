@@ -114,7 +114,7 @@ def test_shares_are_logged_and_only_a_collapse_is_warned_of(capsys):
     assert row["eval/target_class_ami"] == pytest.approx(1) and row["eval/target_bnm"] > 0.9
     assert config("healthy")["scores"]["eval/target_accuracy"]["better"] is None  # a best would be an oracle's
     train(script, f"{flags} --target target/lines --output-dir collapsed")
-    assert "collapsed: 100% of them are lines, and 1 of 3 classes occur" in "".join(capsys.readouterr())
+    assert "collapsed: 100% of them are the class 'lines', and 1 of 3 classes occur" in "".join(capsys.readouterr())
 
 
 def test_ten_thousand_classes_take_little_memory_and_few_keys():

@@ -93,7 +93,7 @@ def test_splits_are_said_and_can_be_chosen(capsys):
 def test_a_split_in_parts_is_said_and_one_part_can_be_chosen(capsys):
     folder("trainA/a trainB/a testA/a testB/a")
     read("data")
-    assert "using trainA, trainB, not testA, testB; choose one folder with --split" in capsys.readouterr().out
+    assert "using trainA, trainB, not testA, testB" in capsys.readouterr().out
     assert (read("data", split="trainB"), read("data", split="test")) == ([(1, None)], [(2, "A"), (3, "B")])
     assert load_images("data", 4, prefer_test=True).names == ["testA/a.png", "testB/a.png"]
 
@@ -127,7 +127,7 @@ def test_one_summary_says_what_is_there_and_what_was_left_out(capsys):
         for part in (
             "29 grey",
             "cat (19), dog (10)",
-            "unreadable: cat/3.jpg (",
+            "unusable: cat/3.jpg (",
             "dog/empty.png (not an image)",
         ):
             assert part in summary

@@ -193,11 +193,11 @@ def test_a_run_is_not_judged_by_its_own_backbone_unless_it_asks(case, flags, exp
 
 
 @pytest.mark.parametrize("subject", ["run", "moved"])
-def test_nor_is_it_when_its_first_score_is_taken_afterwards(subject, pictures, quick_extractor, capsys):
-    train(train_dcgan, f"{SMALL} --data {pictures} --output-dir run")
+def test_nor_is_it_when_its_first_score_is_taken_afterwards(subject, pictures, quick_extractor):
+    train(train_dcgan, f"{SMALL} --data {pictures} --image-size 32 40 --output-dir run")
     shutil.copytree("run/export", "moved")
-    score(subject, ScoreSettings(data=str(pictures), eval_samples=10))
-    assert "with dinov2" in capsys.readouterr().out
+    protocol = score(subject, ScoreSettings(data=str(pictures), eval_samples=10))["protocol"]
+    assert (protocol["extractor"], protocol["image_size"]) == ("dinov2", [32, 40])
 
 
 def test_dinov2_scores_as_transformers_and_torch_fidelity_do(pictures):

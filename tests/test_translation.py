@@ -151,7 +151,7 @@ def test_cyclegan_reads_one_folder_with_both_kinds_and_its_test_split(capsys):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_run_continues_bit_for_bit_and_translates_images_at_their_own_size(name, pictures):
+def test_a_run_continues_bit_for_bit_and_translates_images_at_their_own_size(name, pictures, capsys):
     flags = f"{QUIET} --lr-schedule constant"
     run_script(name, pictures, f"{flags} --steps 4 --output-dir whole")
     for steps in (2, 4):
@@ -165,6 +165,7 @@ def test_a_run_continues_bit_for_bit_and_translates_images_at_their_own_size(nam
     translate.main("whole", "mine", TranslateSettings())
     sizes = {str(each.relative_to("translated")): Image.open(each).size for each in Path("translated").rglob("*.png")}
     assert sizes == {"wide.png": (8, 8), "wide-2.png": (50, 21), "more/dot.png": (1, 1)}
+    assert "wide.png became wide-2.png" in capsys.readouterr().err
     given = np.asarray(Image.fromarray(wide).convert("L").convert("RGB")) if name == "pix2pix" else wide
     made = load_export("whole")(torch.tensor(given).permute(2, 0, 1)[None] / 127.5 - 1)
     expected = (made[0] if name == "autoencoder" else made)[0].permute(1, 2, 0).detach().add(1).mul(127.5)

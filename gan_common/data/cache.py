@@ -55,7 +55,7 @@ class Entry:
 
     def remarks(self) -> list[str]:
         """What was left out or chosen, for a summary."""
-        left_out = f"left out {len(self.unreadable):,} unreadable: {some_of(self.unreadable, 50)}"
+        left_out = f"left out {len(self.unreadable):,} unusable: {some_of(self.unreadable, 50)}"
         return [left_out, *self.notes] if self.unreadable else self.notes
 
 

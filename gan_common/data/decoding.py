@@ -91,7 +91,7 @@ def require_readable(unreadable: list[str], count: int, max_share: float) -> Non
     if len(unreadable) > max_share * count or len(unreadable) == count:
         raise UserError(
             f"More than {max_share:.0%} of the {count:,} images can't be read: {some_of(unreadable, 5)}.\n"
-            "Repair or remove them, or raise --max-unreadable to train without them."
+            "Repair or remove them, or raise --max-unreadable to go on without them."
         )
 
 

@@ -128,7 +128,8 @@ def _require_known(encoding: str | None) -> None:
 
 def _summary(name: str, entry: Entry, labels: np.ndarray) -> str:
     count, channels, height, width = entry.shape
-    lines = [f"{name}: {count:,} {'grey' if channels == 1 else 'colour'} image(s) at {width} x {height}"]
+    size = f"{width} x {height}" if width == height else f"{height} px high and {width} px wide"
+    lines = [f"{name}: {count:,} {'grey' if channels == 1 else 'colour'} image(s) at {size}"]
     if entry.classes:
         counts = np.bincount(labels[labels >= 0], minlength=len(entry.classes))
         classes = [f"{label} ({count:,})" for label, count in zip(entry.classes, counts, strict=True)]

@@ -106,7 +106,8 @@ def _split(
     kind = f"{'grey' if training.channels == 1 else 'colour'} {'pair' if are_pairs else 'image'}(s)"
     title = source if only_class is None else f"{source}, class {only_class}"
     summary = f"{title}: {len(rows):,} {kind} to train on, and {len(test_rows):,} others to score on"
-    say(valid_text("\n  ".join([summary, *dict.fromkeys(remarks + test_remarks)])))
+    for_scores = [f"for scores, {each}" for each in test_remarks if each not in remarks]
+    say(valid_text("\n  ".join([summary, *remarks, *for_scores])))
     return Crops(training, rows, torch.tensor(test.images[test_rows]).chunk(2 if are_pairs else 1, 3))
 
 
@@ -133,6 +134,10 @@ def _rows_of(data: ImageSet, only_class: str | None) -> np.ndarray:
         return np.arange(len(data))
     classes, wanted = [matching_name(each) for each in data.classes or ()], matching_name(only_class)
     if data.labels is None or wanted not in classes or not (data.labels == classes.index(wanted)).any():
-        known = some_of(data.classes or [], 20) or "none"
-        raise UserError(f"{data.source} has no images of a class {only_class!r}. Its classes are: {known}.")
+        advice = (
+            f"Its classes are: {some_of(data.classes, 20)}."
+            if data.classes
+            else "It was read with no classes. Leave out any --split, or give each kind of image a source of its own."
+        )
+        raise UserError(f"{data.source} has no images of a class {only_class!r}. {advice}")
     return np.flatnonzero(data.labels == classes.index(wanted))

@@ -154,8 +154,12 @@ class AdaptationEvaluator:
             return
         self._compare_features(source_features, features)
         if logits.isfinite().all() and features.isfinite().all():
-            run.report_score(f"{self._prefix}target_bnm", bnm(logits), better="higher")
-            run.report_score(f"{self._prefix}target_class_ami", class_ami(logits, features), better="higher")
+            about = "from 0 to 1: how sure and evenly spread the target's predictions are, right or wrong"
+            run.report_score(f"{self._prefix}target_bnm", bnm(logits), better="higher", about=about)
+            about = "up to 1: how well the target's predicted classes match the clusters of its features"
+            run.report_score(
+                f"{self._prefix}target_class_ami", class_ami(logits, features), better="higher", about=about
+            )
             self._log_shares(logits.argmax(1).numpy())
 
     def _log_shares(self, guesses: np.ndarray) -> None:
@@ -170,16 +174,17 @@ class AdaptationEvaluator:
         if _entropy(guesses) < _COLLAPSED * expected:
             warn(
                 f"At step {run.step_number} the target's predictions have collapsed: {shares.max():.0%} of them are "
-                f"{classes[shares.argmax()]}, and {np.count_nonzero(shares):,} of {len(classes):,} classes occur.\n"
-                "Unless the target is like that, or this passes, the adaptation has failed. Try more augmentation, "
-                "a pretrained backbone, or lower weights on the target's terms."
+                f"the class {classes[shares.argmax()]!r}, and {np.count_nonzero(shares):,} of {len(classes):,} classes occur.\n"
+                "Unless the target is like that, or this passes, the adaptation has failed. Try more --steps, another "
+                "--augment, a pretrained --backbone, or a lower --adversarial-weight and --mcc-weight."
             )
 
     def _compare_features(self, source: Tensor, target: Tensor) -> None:
         run = self._run
         if run.accelerator.is_main_process and min(len(source), len(target)) > 1:
             distance = feature_distance(target, source)
-            run.report_score(f"{self._prefix}domain_distance", distance, better=None)
+            about = "the Frechet distance between the sources and the target, in the classifier's own features"
+            run.report_score(f"{self._prefix}domain_distance", distance, better=None, about=about)
             if math.isfinite(distance):
                 run.log({f"samples/features{self._suffix}": feature_picture(source, target)})
 

@@ -13,6 +13,7 @@ import torch
 from gan_common.files import cache_folder
 from gan_common.machine import best_low_precision, cores, nvidia_gpus, require_kernels, why_no_gpu
 from gan_common.messages import first_line
+from gan_common.models.backbones import DinoFeatures
 from gan_common.run.provenance import git_commit, versions
 from gan_common.run.wandb_log import chosen_mode, is_logged_in
 
@@ -43,7 +44,8 @@ def describe_machine() -> str:
 def _versions() -> Facts:
     yield "system", platform.platform()
     yield from versions().items()
-    yield "tyro", metadata.version("tyro")
+    for name in ("safetensors", "tyro", "timm", "transformers"):
+        yield name, next((each.version for each in metadata.distributions(name=name)), "not installed")
     yield "commit", git_commit(Path(__file__)) or "not a clone"
 
 
@@ -76,8 +78,9 @@ def _caches() -> Facts:
         access = "" if os.access(folder, os.W_OK) else ", read-only"
         yield name, f"{folder}: {used / 1e9:.1f} GB used, {shutil.disk_usage(folder).free / 1e9:.0f} GB free{access}"
     yield "the Hub's", constants.HF_HUB_CACHE
-    resnet = try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors")
-    yield "ResNet-18's weights", "downloaded" if isinstance(resnet, str) else "not downloaded"
+    for name, repository in {"ResNet-18": "timm/resnet18.a1_in1k", "DINOv2": DinoFeatures.REPOSITORY}.items():
+        file = try_to_load_from_cache(repository, "model.safetensors")
+        yield f"{name}'s weights", "downloaded" if isinstance(file, str) else "not downloaded"
     inception = Path(torch.hub.get_dir(), "checkpoints").glob("weights-inception-*.pth")
     yield "Inception's weights", next(inception, "not downloaded")
 

@@ -33,6 +33,8 @@ class Results:
     def add_score(self, step: int, score: Score, network: nn.Module | None) -> None:
         """config.json says which keys are scores, and which weights each was last taken of."""
         entry: dict[str, Any] = {"better": score.better}
+        if score.about:
+            entry["about"] = score.about
         if network is not None:
             entry["keeps_best"] = True
         if network is not None and math.isfinite(score.value):
@@ -64,6 +66,7 @@ class Results:
                 lines += [f"    {score['about']}"] if score["about"] else []
             elif key in final:
                 lines.append(f"  {key}: {score_text(final[key])}")
+                lines += [f"    {about}"] if (about := record.config["scores"][key].get("about")) else []
         record.wandb.add_results(summary, folder.export)
         record.close("finished")
         places = [("last model", folder.export), *(("also", each) for each in folder.named_exports())]

@@ -114,19 +114,18 @@ class Run:
         if self._logbook.writes:
             self._record.update_config("facts", topic, before | facts)
 
-    def pin_backbone(self, *networks: nn.Module | None) -> None:
+    def pin_backbone(self, network: nn.Module) -> None:
         """Note the frozen `ResNetStages` that the run trains against, if any. Call it before making an evaluator.
 
         No checkpoint holds its weights, so the run refuses to continue with others. And `--fid-features auto` does
         not judge the run by the same network.
 
         Args:
-            networks: Any that may be, or hold, a `ResNetStages`.
+            network: One that may be, or hold, a `ResNetStages`.
         """
-        for network in networks:
-            for part in () if network is None else network.modules():
-                if isinstance(part, ResNetStages):
-                    self.pin("backbone", {"weights": part.digest})
+        for part in network.modules():
+            if isinstance(part, ResNetStages):
+                self.pin("backbone", {"weights": part.digest})
 
     def pinned(self, topic: str) -> dict[str, Any]:
         """What this launch or an earlier one gave to `pin`, or an empty dict.

@@ -66,8 +66,12 @@ def _warn_of_unlike_runs(experiments: list[Experiment]) -> None:
     for run in (run for each in experiments for run in each.runs):
         for key, value in run.protocols().items():
             seen[key].add(value)
-    if any(len(values) > 1 for values in seen.values()):
-        warn("The scores don't compare: the runs differ in their extractor, sample counts or real images.")
+    differing = {key.rpartition("/")[2].replace("_", " ") for key, values in seen.items() if len(values) > 1}
+    if differing:
+        warn(
+            f"The Frechet distances don't compare: the runs differ in their {', '.join(sorted(differing))}. "
+            "Train them with the same --fid-features, --eval-samples and data to score against."
+        )
     if uneven := [each.name for each in experiments if len({run.final.get("step") for run in each.runs}) > 1]:
         warn(
             f"The runs of {some_of(uneven)} end at different steps. The table mixes those, and the chart ends with the "

@@ -91,11 +91,12 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     if not is_main:
         return None
 
+    height, width = scored.real.images.shape[2:]
     protocol = {
         "scored": subject,
         **scored.protocol,
         "data_fingerprint": scored.real.fingerprint,
-        "image_size": scored.real.images.shape[-1],
+        "image_size": width if height == width else [height, width],
         **extractor.protocol(scored.count, len(real_rows)),
         "torch_fidelity": metadata.version("torch-fidelity"),
     }
@@ -126,7 +127,8 @@ def _judge_counts(scored: Subject, real: int) -> None:
     if scored.count < _SAMPLES_IN_PAPERS or real < min(len(scored.real), _SAMPLES_IN_PAPERS):
         warn(
             f"{counts} are too few to compare with papers, because small samples inflate the distance. "
-            f"Papers take --eval-samples {_SAMPLES_IN_PAPERS} --eval-real-samples {len(scored.real)}."
+            f"Papers take {_SAMPLES_IN_PAPERS:,} and all the real images, which here is "
+            f"--eval-samples {_SAMPLES_IN_PAPERS} --eval-real-samples {len(scored.real)}."
         )
 
 

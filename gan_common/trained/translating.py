@@ -56,7 +56,7 @@ def write_translations(model: TrainedModel, source: str, settings: TranslateSett
     found, folder = find_source(source, selection_for(reading, prefer_test=True)), settings.output_dir.expanduser()
     if found.path and folder.resolve().is_relative_to(found.path):
         raise UserError(f"{folder} is inside {source}, where the results would count as images. Pass --output-dir.")
-    listing, paths, taken, unreadable = found.read(), [], set[str](), []
+    listing, paths, taken, unreadable, renamed = found.read(), [], set[str](), [], []
     for item in progress_bar(iterable=listing.items, total=listing.count, leave=False):
         try:
             picture = _read(item, settings.image_size)
@@ -65,12 +65,16 @@ def write_translations(model: TrainedModel, source: str, settings: TranslateSett
             continue
         name = next(each for each in _file_names(item.name) if each.casefold() not in taken)
         taken.add(name.casefold())
+        if name != next(_file_names(item.name)):
+            renamed.append(f"{item.name} became {name}")
         write_new(folder / name, encoded(model.translate(picture)))
         paths.append(folder / name)
     if not paths:
         raise UserError(f"There are no readable images in {source}. {some_of(unreadable)}".strip())
     if unreadable:
         warn(f"Left out {len(unreadable):,} unreadable image(s): {some_of(unreadable, 50)}")
+    if renamed:
+        warn(f"Some results would have had the same name, so {some_of(renamed, 50)}.")
     return paths
 
 

@@ -82,7 +82,7 @@ def choose_split_folders(names: Collection[str], selection: Selection) -> tuple[
         return {chosen: ()}, notes
     taken: dict[str, tuple[str, ...]] = {each.name: (each.rest,) for each in parts}
     others = sorted(set(names) - set(taken))
-    return taken, [f"using {some_of(list(taken), 10)}, not {some_of(others, 10)}; choose one folder with --split"]
+    return taken, [f"using {some_of(list(taken), 10)}, not {some_of(others, 10)}"]
 
 
 def no_such_split(names: Collection[str], selection: Selection) -> UserError:

@@ -174,7 +174,8 @@ class AdaptationEvaluator:
         if _entropy(guesses) < _COLLAPSED * expected:
             warn(
                 f"At step {run.step_number} the target's predictions have collapsed: {shares.max():.0%} of them are "
-                f"the class {classes[shares.argmax()]!r}, and {np.count_nonzero(shares):,} of {len(classes):,} classes occur.\n"
+                f"the class {classes[shares.argmax()]!r}, and {np.count_nonzero(shares):,} of {len(classes):,} "
+                "classes occur.\n"
                 "Unless the target is like that, or this passes, the adaptation has failed. Try more --steps, another "
                 "--augment, a pretrained --backbone, or a lower --adversarial-weight and --mcc-weight."
             )

@@ -57,8 +57,8 @@ class UNet(Rebuildable):
 class ResidualTranslator(Rebuildable):
     """The generator of CycleGAN (Zhu et al. 2017). It turns images in [-1, 1], of any size, into others of that size.
 
-    Unlike the paper's, it paints over its input through a mask. So it need not learn to copy what stays the same, and it
-    does not settle on swapping light and dark, which the cycle loss allows.
+    Unlike the paper's, it adds its output to its input. So it need not learn to copy what stays the same, and it does
+    not settle on swapping light and dark, which the cycle loss allows.
 
     Args:
         image_size: The side of the images that it trains on.
@@ -78,14 +78,12 @@ class ResidualTranslator(Rebuildable):
             _normalised(nn.Conv2d(4 * width, 2 * width, 3, padding=1, bias=False), nn.ReLU()),
             nn.Upsample(scale_factor=2),
             _normalised(nn.Conv2d(2 * width, width, 3, padding=1, bias=False), nn.ReLU()),
-            nn.Conv2d(width, channels + 1, 3, padding=1),  # an image, and its mask
+            nn.Conv2d(width, channels, 3, padding=1),
         )
         self.apply(_initialise)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = at_any_size(self.main, images, 4)
-        painted, mask = logits[:, :-1].tanh(), logits[:, -1:].sigmoid()
-        return mask * painted + (1 - mask) * images
+        return (images + at_any_size(self.main, images, 4)).clamp(-1, 1)
 
 
 class PatchDiscriminator(nn.Sequential):

@@ -32,7 +32,9 @@ from gan_common.training import (
     positions,
 )
 
-PRESETS: dict[str, dict[str, Any]] = {"photos": {"discriminator": "projected", "identity_weight": 0.0}}
+PRESETS: dict[str, dict[str, Any]] = {
+    "photos": {"discriminator": "projected", "cycle_weight": 1.0, "identity_weight": 0.0, "batch_size": 4},
+}
 
 
 @dataclass(kw_only=True)

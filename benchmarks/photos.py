@@ -24,11 +24,12 @@ SEEDS, FEW = range(3), 300
 
 
 def against_the_default(folder: Path, source: str, flags: list[str]) -> None:
-    flags = [f"--data={source}", "--steps=2500", "--eval-every=500", *flags]
+    flags = [f"--data={source}", "--eval-every=500", *flags]
     for seed in SEEDS:
-        run = train("train_dcgan", folder / f"photos-{seed}", "--preset=photos", f"--seed={seed}", *flags)
+        recipe = ["--preset=photos", "--steps=1500", f"--seed={seed}"]
+        run = train("train_dcgan", folder / f"photos-{seed}", *recipe, *flags)
         print(f"photos, seed {seed}: {as_text(curve(run, DINO))}", flush=True)
-    run = train("train_dcgan", folder / "default", "--image-size=64", *flags)
+    run = train("train_dcgan", folder / "default", "--image-size=64", "--steps=1000", *flags)  # about as long
     print(f"default: {as_text(curve(run, DINO))}")
 
 

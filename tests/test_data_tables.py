@@ -141,7 +141,7 @@ def test_several_columns_are_chosen_by_flag():
 def test_tables_that_cannot_be_used():
     Path("broken.parquet").write_text("text")
     pq.write_table(pa.table({"text": ["a"]}), "text.parquet")
-    dataset().to_parquet("empty.parquet")
+    pq.write_table(dataset().data.table, "empty.parquet")
     for name, message in [("broken", "as parquet"), ("text", "holds image files"), ("empty", "no images")]:
         with pytest.raises(UserError, match=message):
             read(f"{name}.parquet")

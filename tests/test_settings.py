@@ -17,6 +17,14 @@ def parse(*args):
     return parse_settings(train_dcgan.Settings, train_dcgan.PRESETS, args)
 
 
+@pytest.mark.parametrize("name", train_dcgan.PRESETS)
+def test_help_gives_the_flags_that_a_preset_stands_for(name, capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    flags = capsys.readouterr().out.split(f"--preset {name} stands for:")[1].partition("--preset")[0]
+    assert parse(*flags.split()) == parse("--preset", name) != parse()
+
+
 def test_flags_work_as_sweeps_write_them():
     settings = parse("--batch_size=32", "--g_lr=1e-05", "--flip=True", "--d_spectral_norm=False", "--betas=[0, 0.9]")
     assert settings == train_dcgan.Settings(batch_size=32, g_lr=1e-5, flip=True, betas=(0, 0.9))

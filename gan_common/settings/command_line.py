@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import field, fields, make_dataclass
@@ -45,6 +46,9 @@ def parse_settings(
     }
     if "--help" in arguments or "-h" in arguments:
         say(help_text(schema, starting_points))
+        for name, changes in presets.items():
+            flags = " ".join(part for setting, value in changes.items() for part in _as_flags(setting, value))
+            say(textwrap.fill(f"--preset {name} stands for: {flags}", subsequent_indent="    ", break_on_hyphens=False))
         sys.exit(0)
 
     import tyro

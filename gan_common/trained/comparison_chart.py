@@ -46,6 +46,7 @@ def comparison_chart(panels: Mapping[str, Mapping[str, Curves]], x_label: str) -
             axes.set_yscale("log")
         axes.set_title(key, parse_math=False)
         axes.set_xlabel(x_label)
+        axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
     legend = figure.legend([lines[name] for name in names], names, loc="outside lower center", ncols=legend_columns)
     for text in legend.get_texts():

@@ -21,7 +21,6 @@ VARIANTS = {
     "whole": "",
     "source-only": "--method source-only",
     "no-repaint": "--method source-only --repaint 0",
-    "small-backbone": "--method source-only --backbone small",
     "adversary-alone": "--mcc-weight 0",
     "mcc-alone": "--adversarial-weight 0",
     **{method: f"--method {method}" for method in ("minimax", "inverted", "dann", "cdan")},

@@ -28,7 +28,7 @@ from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, l
 
 PRESETS: dict[str, dict[str, Any]] = {
     "digits": {
-        "backbone": "strokes", "channels": 3, "augment": "framed-digits", "repaint": 0.6, "lr": 3e-3, "momentum": 0.9,
+        "channels": 3, "augment": "framed-digits", "repaint": 0.6, "steps": 4000, "lr": 3e-3, "momentum": 0.9,
         "adversarial_weight": 0.3, "mcc_weight": 1.0,
     },
     "photos": {
@@ -62,11 +62,11 @@ class Settings(DomainSettings, RunSettings):
     """Weight of the confusion between classes on the target (MCC, Jin et al. 2020), which is ramped up to it."""
 
     backbone: Backbone = "small"
-    """small or strokes, trained from scratch; or resnet18, resnet50, dinov2-small or timm/NAME, pretrained."""
+    """small, trained from scratch; or resnet18, resnet50, dinov2-small or timm/NAME, pretrained."""
     image_size: Annotated[int, Limits(8)] | None = None
     """By default 32 from scratch and 224 for a pretrained backbone."""
     width: Count = 32
-    """Channels of the first layers of small and strokes."""
+    """Channels of the first layers of small."""
     augment: Literal["digits", "framed-digits", "photos", "none"] | None = None
     """Warps, warps on black, or crops and flips. By default digits from scratch and photos if pretrained."""
     repaint: Annotated[float, Limits(0, 1)] = added(0.0)
@@ -107,7 +107,7 @@ class Weights(NamedTuple):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)
-    is_small = cfg.backbone in ("small", "strokes")
+    is_small = cfg.backbone == "small"
     image_size = cfg.image_size or (32 if is_small else 224)
     augment = cfg.augment or ("digits" if is_small else "photos")
 

@@ -42,14 +42,6 @@ def test_presets_set_what_they_say(name):
     assert script.PRESETS[name].items() <= vars(settings).items()
 
 
-def test_strokes_is_blind_to_inversion_brightness_and_the_order_of_colours():
-    torch.manual_seed(0)
-    network, images = Classifier(["a", "b"], "strokes", width=4), torch.rand(2, 3, 16, 16)
-    changed = (images * torch.tensor([1, -1, -1]).view(3, 1, 1) - 0.2).flip(1)
-    torch.testing.assert_close(network(changed), network(images), atol=1e-4, rtol=0)
-    assert not torch.allclose(network(images.flip(3))[0], network(images)[0], atol=1e-3)
-
-
 def test_repainting_and_black_frames_do_what_they_say():
     images, noise = torch.rand(2, 3, 8, 8) * 2 - 1, torch.full((2, Repaint.NOISE), 0.5)  # no tint and no texture
     noise[:, 0], noise[:, 1] = torch.tensor([0.2, 0.8]), 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from gan_common.messages import UserError
@@ -11,7 +10,7 @@ from gan_common.models.parts import Rebuildable, normalisation
 from gan_common.models.pretrained import ResNetFeatures
 
 Backbone = str
-"""One of small, strokes, resnet18, resnet50 and dinov2-small, or timm/ and the name of one of timm's models."""
+"""One of small, resnet18, resnet50 and dinov2-small, or timm/ and the name of one of timm's models."""
 
 
 class Classifier(Rebuildable):
@@ -22,7 +21,7 @@ class Classifier(Rebuildable):
         backbone: Which `Backbone`. A pretrained one has random weights until `load_pretrained` is called.
         image_size: The side that `predict.py` brings images to.
         channels: 1 for grey and 3 for colour.
-        width: The number of channels in the first layers of small and strokes.
+        width: The number of channels in the first layers of small.
     """
 
     def __init__(
@@ -35,12 +34,11 @@ class Classifier(Rebuildable):
     ) -> None:
         super().__init__()
         self.backbone = _backbone(backbone, image_size, channels, width)
-        self.feature_size = 4 * width if isinstance(self.backbone, _SmallFeatures | _StrokeFeatures) else 256
+        self.feature_size = 4 * width if backbone == "small" else 256
         self.neck = nn.Sequential(
             nn.Linear(self.backbone.size, self.feature_size), nn.LayerNorm(self.feature_size), nn.ReLU()
         )
-        dropout = nn.Identity() if backbone == "strokes" else nn.Dropout(0.3)
-        self.head = nn.Sequential(dropout, nn.Linear(self.feature_size, len(classes)))
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(self.feature_size, len(classes)))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.neck(self.backbone(images))
@@ -84,40 +82,12 @@ class _SmallFeatures(nn.Sequential):
         self.size = 4 * width * 2 * 2
 
 
-class _StrokeFeatures(nn.Sequential):
-    """Like the small network, but blind to colour and to whether strokes are dark on light or light on dark."""
-
-    def __init__(self, width: int) -> None:
-        layers = [_Edges(width), nn.GroupNorm(1, width)]  # one group: a CPU takes twice as long over several in bf16
-        for inputs, outputs, stride in [(1, 1, 1), (1, 2, 2), (2, 2, 1), (2, 4, 2)]:
-            convolution = nn.Conv2d(inputs * width, outputs * width, 3, stride, 1, bias=False)
-            layers += [convolution, nn.GroupNorm(1, outputs * width), nn.ReLU()]
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten())
-        self.size = 4 * width * 2 * 2
-
-
-class _Edges(nn.Module):
-    """Standardises each image, runs the same filters over each of its channels, and adds up the magnitudes."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.filters = nn.Conv2d(1, width, 5, 2, 2, bias=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        centred = images - images.mean((2, 3), keepdim=True)
-        standardised = centred * torch.rsqrt(centred.square().mean((1, 2, 3), keepdim=True) + 1e-3)
-        first, *others = (self.filters(channel).abs() for channel in standardised.split(1, dim=1))
-        return sum(others, first)
-
-
 def _backbone(
     name: str, image_size: int, channels: int, width: int
-) -> _SmallFeatures | _StrokeFeatures | ResNetFeatures | PretrainedFeatures:
+) -> _SmallFeatures | ResNetFeatures | PretrainedFeatures:
     match name:
         case "small":
             return _SmallFeatures(channels, width)
-        case "strokes":
-            return _StrokeFeatures(width)
         case "resnet18" | "resnet50":
             return ResNetFeatures(name)
         case "dinov2-small":
@@ -125,6 +95,6 @@ def _backbone(
     if name.startswith("timm/"):
         return TimmFeatures(name, image_size)
     raise UserError(
-        f"There is no backbone called {name!r}. Choose small, strokes, resnet18, resnet50, dinov2-small, or one of "
+        f"There is no backbone called {name!r}. Choose small, resnet18, resnet50, dinov2-small, or one of "
         "timm's models, such as timm/convnext_tiny.fb_in22k."
     )

@@ -28,7 +28,7 @@ CASES = {
     "cdan": f"{_TARGET} --method cdan",
     "cdan-three-sources": f"{_THREE} {_TARGET} --method cdan --batch-size 16",
     "mcc": f"{_THREE} {_TARGET} --method dann --mcc-weight 0.7 --momentum 0.9",
-    "strokes": f"{_TARGET} --backbone strokes --augment framed-digits --repaint 0.5 --method cdan --mcc-weight 0.7",
+    "repainted": f"{_TARGET} --augment framed-digits --repaint 0.5 --method cdan --mcc-weight 0.7",
 }
 
 

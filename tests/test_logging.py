@@ -152,6 +152,13 @@ def test_a_logged_in_user_goes_online_and_a_refusing_server_does_not_end_trainin
     assert [row["step"] for row in history(wandb_runs("run")[-1])] == [0, 1, 2, 3, 4]
 
 
+def test_with_a_server_out_of_reach_the_run_logs_offline_and_its_process_ends(pictures):
+    account = {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_API_KEY": "0" * 40}
+    output = launch(DCGAN, f"{TINY} {QUIET} --data {pictures} --wandb auto --output-dir run", **account)
+    assert "W&B can't go online" in output
+    assert [row["step"] for row in history(wandb_runs("run")[-1])] == [0, 1, 2, 3, 4]
+
+
 def test_a_failure_in_the_middle_is_said_once_and_training_goes_on(pictures, monkeypatch, capsys):
     import wandb
 

@@ -114,8 +114,12 @@ class WandbLog:
             self._accelerator.trackers.clear()
 
     def _connect(self, mode: str, project: str, options: dict[str, Any]) -> None:
+        import wandb
+
         if mode != "offline" and is_logged_in():
             try:
+                # Ask first: in W&B 0.28, a run that could not connect keeps trying, and the process never exits.
+                wandb.login(verify=True)
                 self._open("online", project, options)
                 return
             except Exception as error:

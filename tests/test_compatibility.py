@@ -14,10 +14,11 @@ import predict
 from gan_common import UserError
 from gan_common.run import load_export, parse_settings
 from gan_common.trained import SampleSettings, ScoreSettings, TrainedModel, compare_runs, score, write_samples
-from released import FLAGS, FOLDER, FORMAT_2
+from released import FLAGS, FOLDER, FORMAT_2, FORMAT_2_WITH_PRESETS
 from support import assert_identical, config, difference, exported, metrics, train, training_rows
 
 GANS = ["train_dcgan", "train_cgan"]
+RELEASES = {"format_2": FORMAT_2, "format_2_with_presets": FORMAT_2_WITH_PRESETS}
 
 
 def released_run(name):
@@ -57,12 +58,12 @@ def test_a_run_of_format_1_continues_under_its_own_command(name):
     assert_as_the_release_continued(name)
 
 
-@pytest.mark.parametrize("name", FORMAT_2)
-def test_a_run_of_format_2_opens_and_continues_under_its_own_command(name):
-    (script_name, flags), stored = FORMAT_2[name], FOLDER / "format_2" / "runs" / name
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]])
+def test_a_run_of_format_2_opens_and_continues_under_its_own_command(release, name):
+    (script_name, flags), stored = RELEASES[release][name], FOLDER / release / "runs" / name
     assert_identical(load_export(shutil.copytree(stored, "run")).state_dict(), exported(stored))
     train(import_module(script_name), f"{flags} --steps 4 --output-dir run")
-    assert_as_the_release_continued(name, FOLDER / "format_2")
+    assert_as_the_release_continued(name, FOLDER / release)
     train(import_module(script_name), f"{flags} --steps 5 --output-dir run")  # from what this release wrote
     assert config("run")["recipe_hash"] == config(stored)["recipe_hash"]
 

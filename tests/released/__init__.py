@@ -28,3 +28,15 @@ FORMAT_2 = {
     "autoencoder": ("train_autoencoder", f"{_TINY_TRANSLATOR} --eval-every 0 --d-start 1 --codes 8"),
 }
 """The same for commit bb1a192, in `format_2/`: the script and the flags of each run."""
+
+_STYLEGAN2 = "--preset stylegan2 --image-size 8 --max-width 4 --mapping-layers 2 --penalty-every 2"
+_ADAPTING = f"{_COMMON} --lr 0.3 --lr-schedule constant"
+FORMAT_2_WITH_PRESETS = {
+    "photos": ("train_dcgan", f"{_TINY_GAN} {_SCORED} --fid-features resnet18 --width 1 --image-size 32"),
+    "stylegan2": ("train_dcgan", f"{_TINY_GAN} {_STYLEGAN2} --path-length-every 2 --eval-every 0"),
+    "cgan": ("train_cgan", f"{_TINY} {_SCORED} --latent-dim 4 --batch-size 8 --norm-group 2 --data uci-digits-train"),
+    "adaptation": ("train_domain_adaptation", f"{_ADAPTING} --width 2 --image-size 12 --batch-size 8"),
+    "segmentation": ("train_segmentation_adaptation", f"{_ADAPTING} --width 4 --image-size 16 --batch-size 2"),
+    "pix2pix": ("train_pix2pix", f"{_TINY_TRANSLATOR} --preset paper --eval-every 0"),
+}
+"""The same for commit 9b7bbfb, in `format_2_with_presets/`."""

@@ -54,7 +54,7 @@ class Settings(LazyPenaltySettings, GANSettings):
     text_model: str | None = added(None)
     """The sentence-transformers model that embeds the captions: a Hub id or a folder. By default, all-MiniLM-L6-v2."""
     embedding_column: str | None = None
-    """Condition on the vectors in this column, in place of the classes."""
+    """Condition on the numbers or vectors in this column, in place of the classes."""
     image_size: int | tuple[int, int] = 32
     """32, 64, 128 or 256; for stylegan2, 8 to 1024. For --preset photos, any height and width from 32 to 512."""
     width: Count = 32

@@ -135,6 +135,9 @@ def test_deep_pairs_with_the_same_values_share_one_range(factor, brightest):
     settings = PairSettings(**COLUMNS, resolution="stored")
     assert describe_pairs("data", settings).is_super_resolution == (factor > 1)
     data = load_pairs("data", 32, settings)
+    if brightest == 65535:  # a hot pixel, which is clipped
+        assert data.training.value_range[1] < 9000
+        return
     assert data.training.value_range[1] == brightest
     for input, output in [np.split(data.training.images[0], 2, axis=2), [each.numpy() for each in data.held_out]]:
         assert input.mean() == pytest.approx(output.mean(), abs=0.5)

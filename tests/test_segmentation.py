@@ -216,10 +216,10 @@ def test_a_turn_that_the_sizes_cannot_settle_is_pointed_out(size, of_image, of_m
         assert ("another EXIF orientation than their masks: 2.png" in capsys.readouterr().err) == is_said
 
 
-def test_scoring_on_the_source_is_pointed_out(capsys):
+def test_images_of_the_source_are_not_scored(capsys):
     write_source()
-    load(target_test="day", target_test_masks="masks")
-    assert "4 test image(s) are in the source too" in "".join(capsys.readouterr())
+    assert load(target_test="day", target_test_masks="masks").test is None
+    assert "4 image(s) of day are not scored" in capsys.readouterr().out
 
 
 def test_tone_curves_bring_the_target_to_the_source_and_can_be_undone():

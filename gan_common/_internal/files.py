@@ -86,8 +86,8 @@ def require_format(path: Path, found: object, newest_format: int) -> None:
         raise UserError(f"{path} has format {found}, and this release reads up to {newest_format}. Upgrade gan_common.")
 
 
-def new_folder(parent: Path, name: str) -> Path:
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+def new_folder(parent: Path, name: str, ending: str = "") -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}{ending}"
     for attempt in count(1):
         path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
         with writing(path), suppress(FileExistsError):  # a sweep starts several in one second

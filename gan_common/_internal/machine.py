@@ -4,7 +4,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from gan_common._internal.messages import UserError, first_line, warn
 _BUILDS = "https://pytorch.org/get-started/locally"
 _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 _SECONDS_FOR_NVIDIA_SMI = 20
+_BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices and noise
 
 _scoring_threads: int | None = None
 
@@ -161,6 +162,14 @@ def require_memory(needed: float, what: str, fix: str, device: torch.device = _C
     """`needed` is a lower bound in bytes, and is compared with all the memory that there is, free or not."""
     if needed > (limit := _limit(device)):
         raise UserError(f"{what} would take over {needed / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB. {fix}")
+
+
+def require_room_for_a_batch(size: int, sample_shape: Sequence[int] = (), device: torch.device = _CPU) -> None:
+    """`size` is a global batch, of which this process holds its share in float32."""
+    require_memory(size * _BYTES_PER_SAMPLE, f"A batch of {size:,}", "Use a smaller --batch-size, for each source too.")
+    share = 4 * size * math.prod(sample_shape) / int(os.environ.get("WORLD_SIZE", 1))
+    what = f"A batch of {size:,} samples of {' x '.join(f'{each:,}' for each in sample_shape)}"
+    require_memory(share, what, "Use a smaller --batch-size or --image-size, for each source too.", device)
 
 
 def _limit(device: torch.device) -> float:

@@ -16,13 +16,14 @@ from gan_common._internal.notebook import is_notebook
 from gan_common._internal.run_state import current_run, fail_current_run
 
 _SECONDS_FOR_MAIN_TO_REPORT = 8
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
 
     def __init__(self, message: object = "") -> None:
-        super().__init__(with_origins(str(message), current_run().origins))
+        super().__init__(printable(with_origins(str(message), current_run().origins)))
 
     def _render_traceback_(self) -> list[str]:
         """What a notebook shows in place of a traceback."""
@@ -34,6 +35,16 @@ def with_origins(message: str, origins: dict[str, str]) -> str:
     words = set(re.findall(r"[\w/.-]*\w", message))
     notes = [note for word, note in origins.items() if word in words and note not in message]
     return "\n".join([message, *dict.fromkeys(notes)])
+
+
+def on_one_line(text: str) -> str:
+    """Line breaks, a terminal's control codes and bytes that are not Unicode are spelt out, as Python would."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable(text: str) -> str:
+    """The same, but it keeps its lines and tabs. Names come from files, which must not control the terminal."""
+    return "".join(each if each in "\n\t" else on_one_line(each) for each in re.split(r"([\n\t])", text))
 
 
 def is_speaker() -> bool:
@@ -69,11 +80,26 @@ def _print(message: str, stream: TextIO | None) -> None:
         return
     try:
         encoding = stream.encoding or "utf-8"
-        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        tqdm.write(printable(message).encode(encoding, "backslashreplace").decode(encoding), file=stream)
         stream.flush()
     except (OSError, ValueError):
-        with suppress(OSError, ValueError):  # what is left in its buffer would fail again, at the latest on exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    """What is left in a broken stream's buffer would fail again, at the latest on exit."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _has_lost_its_reader(stream: TextIO) -> bool:
+    try:
+        stream.write("\n")
+        stream.flush()
+    except BrokenPipeError:
+        _discard(stream)
+        return True
+    return False
 
 
 def progress_bar(**options: Any) -> "tqdm[Any]":
@@ -84,8 +110,7 @@ def progress_bar(**options: Any) -> "tqdm[Any]":
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
-    shown = ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-    return shown.encode(errors="backslashreplace").decode()  # file names need not be valid Unicode
+    return on_one_line(", ".join(names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def score_text(value: float | None) -> str:
@@ -123,6 +148,8 @@ def plain_errors() -> Iterator[None]:
         yield
     except Exception as error:
         fail_current_run()
+        if isinstance(error, BrokenPipeError) and _has_lost_its_reader(sys.stdout):  # as after `--help | head`
+            raise SystemExit from None
         if not is_speaker():
             # If the speaker failed too, it reports, and the launcher ends this process while it waits.
             time.sleep(_SECONDS_FOR_MAIN_TO_REPORT)
@@ -132,3 +159,9 @@ def plain_errors() -> Iterator[None]:
             advice = "Use smaller networks, images or batches, or fewer samples for a score."
             raise SystemExit(f"\nError: Out of memory: {first_line(error):.200}\n{advice}\n") from None
         raise
+    finally:
+        with suppress(OSError, ValueError):  # any other trouble is Python's to report, on exit
+            try:
+                print(end="", flush=True)
+            except BrokenPipeError:
+                _discard(sys.stdout)

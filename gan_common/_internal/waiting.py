@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gan_common._internal.messages import progress_bar, say
+from gan_common._internal.messages import on_one_line, progress_bar, say
 
 _SECONDS_BEFORE_A_BAR = 1.0
 _SECONDS_BEFORE_A_LINE = 5.0
@@ -22,6 +22,7 @@ def waiting(what: str, total: int | None = None) -> Iterator[Callable[[int], Non
     A thread does the showing, so one long call into a library is not silent either.
     """
     started, done, has_ended = time.monotonic(), 0, threading.Event()
+    what = on_one_line(what)
     only_the_time = None if total else "{desc}: {elapsed}"
     bar = progress_bar(
         desc=what, total=total, bar_format=only_the_time, leave=False, delay=_SECONDS_BEFORE_A_BAR, miniters=0

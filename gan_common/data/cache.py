@@ -15,7 +15,7 @@ from gan_common.data.conditions import caption_of, embedding_of
 from gan_common.data.decoding import INDEX, ImagesOnDemand, areas, decode, reader_of_file, reader_of_source
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry
 from gan_common.data.pixels import Converter, Range, Size, to_pixels
-from gan_common.data.sources.image_files import readable_formats
+from gan_common.data.sources.image_files import NO_PICTURES, readable_formats
 from gan_common.data.sources.listing import (
     Item,
     Listing,
@@ -29,7 +29,7 @@ from gan_common.data.sources.listing import (
 from gan_common.data.sources.trees import Stamp, stamp
 
 # Raise this when the same files would give other pixels or labels. Entries of other versions are rebuilt.
-_FORMAT_VERSION = 6
+_FORMAT_VERSION = 7
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Entry:
     notes: list[str]
     label_notes: list[str]
     doubt: str
+    label_column: str | None
+    proportions: float  # the median of the stored images' widths over their heights
     outside_files: list[tuple[str, Stamp]]
 
     def unlabelled(self) -> list[str]:
@@ -149,8 +151,22 @@ def _converters(form: Form, selection: Selection) -> list[Converter]:
 
 def _render(source: Source, form: Form, converters: list[Converter], item: Item) -> np.ndarray:
     with source.join(item, *converters) if source.join else item.open() as image:
+        is_deep_array = image.info.get("is_deep_array")  # which may be no picture at all
         plain = converters[0](image, max(form.size) if form.size else None)
+        if is_deep_array and not form.is_for_comparing and _share_cut(plain.width / plain.height, form) > 1 / 2:
+            raise UserError(
+                f"cropping would drop most of its {plain.height} x {plain.width} values. If it is a picture, crop it "
+                f"yourself, or give the script a height and a width. {NO_PICTURES}"
+            )
         return to_pixels(plain, form.size, form.channels, label_map=form.label_map, stretch=form.stretch)
+
+
+def _share_cut(proportions: Any, form: Form) -> Any:
+    """How much of a picture of these proportions, or of each of several, lies outside the crop."""
+    if not form.size or form.stretch:
+        return 0 * proportions
+    wanted = form.size[1] / form.size[0]
+    return 1 - np.minimum(proportions / wanted, wanted / proportions)
 
 
 def _build(
@@ -180,13 +196,16 @@ def _build(
     try:
         with (folder / "embeddings").open("wb") as embeddings:
             render = partial(_render, source, form, converters)
-            decoded = decode(listing, render, folder, form.size is not None, max_unreadable, keep)
+            decoded = decode(listing, render, folder, form.size, max_unreadable, keep)
         if any(each.measured() for each in converters):  # only now is the range known
             form = replace(form, value_ranges=tuple(each.value_range or each.measured() for each in converters))
             return _build(folder, identity, name, source, selection, form, max_unreadable)
         conversions = converters[0].notes() + [f"of the outputs, {note}" for note in converters[1].notes()]
         if form.channels is None and any(each.has_lost_a_channel() for each in converters):  # no model has fixed them
             conversions.append("--channels 4 keeps transparency, or one band after RGB")
+        proportions = np.array(converters[0].proportions or [1.0])
+        if not source.join and (cut := _share_cut(proportions, form).mean()) >= 0.01:
+            conversions.append(f"cropping about the centre cuts away {cut:.0%} of a picture, on average")
         classes, numbers = _number_the_labels(listing, labels, selection.encoding)
         entry = Entry(
             identity=identity,
@@ -205,6 +224,8 @@ def _build(
             notes=listing.notes + conversions,
             label_notes=listing.label_notes + ([] if listing.classes else doubts_about_classes(classes)),
             doubt=listing.doubt,
+            label_column=listing.label_column,
+            proportions=float(np.median(proportions)),
             outside_files=list(listing.outside_files.items()),
         )
         (folder / "entry.json").write_text(json.dumps(vars(entry)))  # last, so an entry that has all of it is whole

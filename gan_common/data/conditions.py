@@ -16,6 +16,7 @@ from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry
 from gan_common.data.sources.listing import Item
+from gan_common.models.backbones import REVISIONS
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TEXTS_AT_ONCE = 256
@@ -31,18 +32,19 @@ def caption_of(item: Item) -> str:
 
 
 def embedding_of(item: Item) -> np.ndarray:
-    cell = item.condition
+    cell: Any = item.condition
     if cell is None or cell == "":
         raise UserError(f"{item.name} has no embedding. Give it one, or remove it.")
     try:
         with np.errstate(over="ignore"):
-            vector = np.array(json.loads(cell) if isinstance(cell, str) else cell, dtype=np.float32)
+            is_a_list_as_text = isinstance(cell, str) and "[" in cell
+            vector = np.array(json.loads(cell) if is_a_list_as_text else cell, dtype=np.float32, ndmin=1)
     except (ValueError, TypeError):
         vector = np.empty(0, np.float32)
     if vector.ndim != 1 or not vector.size:
         raise UserError(
-            f"The embedding of {item.name} is not one list of numbers: {cell!r:.60}\n"
-            "--embedding-column needs a vector for each image. For text, pass --captions."
+            f"The embedding of {item.name} is not one list of numbers, nor one number: {cell!r:.60}\n"
+            "--embedding-column needs a number or a vector for each image. For text, pass --captions."
         )
     if not np.isfinite(vector).all():
         raise UserError(f"The embedding of {item.name} is not finite: it has a NaN, a null or an infinity. Repair it.")
@@ -115,7 +117,7 @@ def _load(name: str) -> Any:
     with torch.random.fork_rng(devices=[]), redirect_stderr(io.StringIO()):  # its progress bars
         for is_local in (True, False):  # so that a machine with no network never waits
             try:
-                return SentenceTransformer(name, local_files_only=is_local, **options)
+                return SentenceTransformer(name, revision=REVISIONS.get(name), local_files_only=is_local, **options)
             except Exception as error:  # the Hub's client raises many kinds
                 problem = first_line(error)
     raise UserError(

@@ -27,7 +27,7 @@ from gan_common.data.sources.listing import Item, Listing
 # For each readable image: its place in the listing, the checksum of its pixels, and its size.
 INDEX = np.dtype([(name, np.uint32) for name in ("item", "checksum", "height", "width")])
 
-_IMAGES_PER_TASK = 32
+_IMAGES_PER_TASK, _PIXELS_PER_TASK = 32, 2**22
 _THREADS = min(os.cpu_count() or 1, 16)  # threads will do, because Pillow works without the interpreter lock
 
 Render = Callable[[Item], np.ndarray]
@@ -47,13 +47,15 @@ def decode(
     listing: Listing,
     render: Render,
     folder: Path,
-    is_one_size: bool,
+    size: tuple[int, int] | None,
     max_unreadable: float,
     keep: Callable[[Item], None],
 ) -> Decoded:
     """Write the files `index` and `pixels`. If the cache has no room for the pixels, that file is left empty."""
     decoded, fingerprint, index, area = Decoded(), hashlib.sha256(), array("I"), 0
-    work = _in_parallel(listing.items, render, _IMAGES_PER_TASK if is_one_size else 1)
+    is_one_size = size is not None
+    per_task = min(math.ceil(_PIXELS_PER_TASK / math.prod(size)), _IMAGES_PER_TASK) if size else 1
+    work = _in_parallel(listing.items, render, per_task)
     with (
         warnings.catch_warnings(),
         (folder / "pixels").open("w+b") as output,
@@ -68,19 +70,19 @@ def decode(
                 require_readable(decoded.unreadable, listing.count, max_unreadable)
                 continue
             keep(item)
-            channels, size = max(len(pixels), decoded.channels), pixels.shape[1:]
-            area += math.prod(size)
+            channels, sides = max(len(pixels), decoded.channels), pixels.shape[1:]
+            area += math.prod(sides)
             if decoded.is_stored and (channels * area > decoded.room_wanted or channels > decoded.channels):
-                decoded.room_wanted = channels * (listing.count * math.prod(size) if is_one_size else area * 5 // 4)
+                decoded.room_wanted = channels * (listing.count * math.prod(sides) if is_one_size else area * 5 // 4)
                 decoded.is_stored = make_room(folder, decoded.room_wanted)
                 if decoded.is_stored and channels > decoded.channels:  # all were grey until this one
                     _widen_to_colour(output, np.frombuffer(index.tobytes(), INDEX))
             decoded.channels = channels
-            content = np.broadcast_to(pixels, (channels, *size)).tobytes()
+            content = np.broadcast_to(pixels, (channels, *sides)).tobytes()
             if decoded.is_stored:
                 output.write(content)
-            fingerprint.update(content if is_one_size else repr(size).encode() + content)
-            index.extend([number, zlib.crc32(pixels.tobytes()), *size])
+            fingerprint.update(content if is_one_size else repr(sides).encode() + content)
+            index.extend([number, zlib.crc32(pixels.tobytes()), *sides])
         if not decoded.is_stored:
             output.truncate(0)
             decoded.room_wanted = max(decoded.room_wanted, decoded.channels * area)

@@ -12,8 +12,9 @@ import numpy as np
 
 from gan_common._internal.files import digest
 from gan_common._internal.limits import Limits
+from gan_common._internal.machine import require_room_for_a_batch
 from gan_common._internal.messages import UserError, say, some_of
-from gan_common.data.held_out import NEARLY_ALL, Contents
+from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
 from gan_common.data.image_set import TRAINING_ROWS, ImageSet
 from gan_common.data.load import (
     DataSettings,
@@ -184,6 +185,9 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
     if not sum(weights):
         raise UserError("--source-weights are all 0. Give at least one source a weight.")
 
+    for size, batch in zip(sizes, batch_sizes, strict=True):
+        require_room_for_a_batch(batch, (settings.channels or 1, size, size))
+
     sets = [_load(each, size, min_classes=1) for each, size in zip(readings, sizes, strict=True)]
     classes = distinct_classes(name for each in sets for name in _present_classes(each.data))
     if len(classes) < 2:
@@ -206,6 +210,11 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         by_content = np.argsort([zlib.crc32(image) for image in data.images], kind="stable")
         target = Part(data, by_content, np.full(len(data), -1))
         if not settings.ignore_target_labels:
+            if data.labels is not None:
+                say(
+                    f"The {(data.labels >= 0).sum():,} label(s) of the target do not train. To train on some, pass "
+                    "those images as one more --source."
+                )
             test = _matched(data, classes, f"{data.source}. If they are not classes, pass --ignore-target-labels")
     if test_set:
         test = _matched(test_set.with_channels(channels), classes, test_set.data.source)
@@ -225,7 +234,8 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
             if target and target_set:
                 target = _without(target, target_set.contents, test_set.contents)
         if test and len(test.rows) and (scored := test_set or target_set):
-            test = _unseen(test, scored.contents, sources, contents)
+            taught = [own[part.rows] for part, own in zip(sources, contents, strict=True)]
+            test = replace(test, rows=test.rows[can_be_scored(test.data.source, scored.contents[test.rows], taught)])
     if test and not len(test.rows):
         test = None
     if test and not test_set:
@@ -354,22 +364,4 @@ def _split_by_position(sources: list[Part], share: float) -> tuple[list[Part], l
 
 
 def _without(part: Part, contents: Contents, test: Contents) -> Part:
-    """Less the test's pictures, unless they are the whole of it, as where a target is scored on its own labels."""
-    is_test = contents[part.rows].are_in(test)
-    if is_test.mean() > NEARLY_ALL:
-        say(f"The images of {part.data.source} are among those of --target-test, and they still train.")
-        return part
-    if is_test.any():
-        say(f"{is_test.sum():,} image(s) of {part.data.source} do not train, because --target-test has them too.")
-    return replace(part, rows=part.rows[~is_test])
-
-
-def _unseen(test: Part, its_contents: Contents, sources: list[Part], contents: list[Contents]) -> Part:
-    """Less the pictures whose labels a source teaches."""
-    scored, is_taught = its_contents[test.rows], np.zeros(len(test.rows), bool)
-    for part, own in zip(sources, contents, strict=True):
-        trained = own[part.rows]
-        is_taught |= scored.are_in(trained[trained.are_in(scored)])
-    if is_taught.any():
-        say(f"{is_taught.sum():,} image(s) of {test.data.source} are not scored, because a source trains on them.")
-    return replace(test, rows=test.rows[~is_taught])
+    return replace(part, rows=part.rows[stay_in_training(part.data.source, contents[part.rows], test)])

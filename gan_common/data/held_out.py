@@ -1,9 +1,12 @@
 """Keeping the images that are scored apart from those that train, by what they show and never by path or position."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from gan_common._internal.messages import say
 
 THUMBNAIL_SIDE = 16
 NEARLY_ALL = 0.9  # a set of which more than this share is in another is a part of it, with a few strays
@@ -17,7 +20,8 @@ _MOST_LEVELS_IN_A_PIXEL = 12
 _MOST_LEVELS_IN_THE_MEAN = 0.75
 _MOST_LEVELS_IN_A_QUARTER = 2
 _MOST_SHARE_OF_THE_CONTRAST = 0.1
-_MOST_VERSIONS = 4  # a picture that has more lookalikes is of a kind in which all look alike
+_MOST_SHARE_OF_THE_SPREAD = 0.5  # for sets in which all pictures look alike
+_BANDS = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Contents:
 
     keys: np.ndarray  # N x 1 hashes, or N x 2 for the inputs and the outputs of pairs
     greys: np.ndarray  # N x pixels of the grey thumbnails
+    spread: float  # how many levels the whole set's thumbnails are from their mean
 
     @classmethod
     def of(cls, thumbnails: np.ndarray) -> "Contents":
@@ -35,19 +40,25 @@ class Contents:
         if thumbnails.shape[3] > THUMBNAIL_SIDE:
             keys = np.stack([_unless_common(_hashes(half), whole) for half in np.split(thumbnails, 2, axis=3)], axis=1)
         red, green, blue = (thumbnails[:, channel].astype(np.uint16) for channel in range(3))
-        greys = (77 * red + 150 * green + 29 * blue + 128) >> 8
-        return cls(keys, greys.astype(np.uint8).reshape(len(keys), -1))
+        greys = ((77 * red + 150 * green + 29 * blue + 128) >> 8).astype(np.uint8).reshape(len(keys), -1)
+        distinct = greys[np.unique(whole, return_index=True)[1]]
+        return cls(keys, greys, float(np.sqrt(distinct.var(0, dtype=np.float32).mean())))
 
     def __getitem__(self, rows: np.ndarray) -> "Contents":
-        return Contents(self.keys[rows], self.greys[rows])
+        return Contents(self.keys[rows], self.greys[rows], self.spread)
 
     def are_in(self, others: "Contents") -> np.ndarray:
         """For each, whether `others` have the same picture, or one that was only mirrored, compressed or resized."""
         found = np.zeros(len(self.keys), bool)
         for part in range(self.keys.shape[1]):
             found |= np.isin(self.keys[:, part], others.keys[:, part])
-        mirrored = others.greys.reshape(-1, THUMBNAIL_SIDE)[:, ::-1].reshape(others.greys.shape)  # as training flips
-        return found if found.all() else found | self._lookalikes_of(np.concatenate([others.greys, mirrored]))
+        if found.all():
+            return found
+        ours, rows = self._distinct()
+        is_a_version = np.zeros(len(ours.keys), bool)
+        for versions in ours._versions_of(others._distinct()[0]):  # noqa: SLF001 (our own class)
+            is_a_version[versions] = True
+        return found | is_a_version[rows]
 
     def first(self, count: int) -> np.ndarray:
         """The indices of some, picked by content."""
@@ -56,33 +67,72 @@ class Contents:
     def to_hold_out(self, share: float, most: int) -> np.ndarray:
         """The indices of about this share. Each picture's own hash decides, so a new picture moves no other.
 
-        Only where that gives too few to score, or too many, does the limit move.
+        Only where that gives too few to score, or too many, does the limit move. A picture is passed over if its
+        versions, which can't train either, would take too much from training.
         """
-        keys = self.keys[:, -1]
-        distinct = np.unique(keys)
-        count = int((distinct < np.uint64(share * 2**64)).sum())
-        expected = round(share * len(distinct))
-        count = min(max(count, min(expected, _FEWEST_TO_SCORE)), 2 * expected, len(distinct) - 1, most)
-        return np.flatnonzero(np.isin(keys, distinct[:count]))
+        keys, rows = np.unique(self.keys[:, -1], return_index=True)
+        count = int((keys < np.uint64(share * 2**64)).sum())
+        expected = round(share * len(keys))
+        count = min(max(count, min(expected, _FEWEST_TO_SCORE)), 2 * expected, len(keys) - 1, most)
+        distinct, chosen, withheld = self[rows], list[int](), set[int]()
+        for row, versions in enumerate(distinct._versions_of(distinct[np.arange(count)])):  # noqa: SLF001
+            new = {row, *versions.tolist()} - withheld
+            if len(withheld) + len(new) <= (3 * count if chosen else len(keys) // 2):
+                chosen.append(row)
+                withheld |= new
+        return np.flatnonzero(np.isin(self.keys[:, -1], keys[chosen]))
 
-    def _lookalikes_of(self, greys: np.ndarray) -> np.ndarray:
-        """Only images of almost the same brightness are compared, which is few of all the possible pairs."""
-        found = np.zeros(len(self.keys), bool)
-        order = np.argsort(self.greys.mean(1), kind="stable")
-        quarters = np.ascontiguousarray(_quarters(self.greys)[order].T)
-        means = quarters.mean(0)
-        for grey, its_quarters in zip(greys, _quarters(greys), strict=True):
-            mean = its_quarters.mean()
-            near = np.arange(*means.searchsorted([mean - _MOST_LEVELS_IN_THE_MEAN, mean + _MOST_LEVELS_IN_THE_MEAN]))
-            for ours, its in zip(quarters, its_quarters, strict=True):
-                near = near[np.abs(ours[near] - its) <= _MOST_LEVELS_IN_A_QUARTER]
-            gaps = np.abs(self.greys[order[near]].astype(np.int32) - grey)
-            is_close = gaps.max(1) <= _MOST_LEVELS_IN_A_PIXEL
-            if is_close.any():
-                is_close &= np.sqrt(np.square(gaps).mean(1)) < _MOST_SHARE_OF_THE_CONTRAST * grey.std()
-                rows = order[near[is_close]]
-                found[rows] |= len(np.unique(self.keys[rows], axis=0)) <= _MOST_VERSIONS
-        return found
+    def _distinct(self) -> tuple["Contents", np.ndarray]:
+        """Each grey thumbnail once, and where each of all is among those."""
+        _, first, rows = np.unique(_hashes(self.greys), return_index=True, return_inverse=True)
+        return self[first], rows
+
+    def _versions_of(self, others: "Contents") -> Iterator[np.ndarray]:
+        """For each of `others`, the indices of ours that look like it or like its mirror image, as training flips."""
+        from scipy.spatial import KDTree
+
+        tree, spread = KDTree(_means(self.greys, _BANDS)), max(self.spread, others.spread)
+        for grey in others.greys:
+            most = min(_MOST_SHARE_OF_THE_CONTRAST * grey.std(), _MOST_SHARE_OF_THE_SPREAD * spread)
+            both_ways = np.stack([grey, grey.reshape(-1, THUMBNAIL_SIDE)[:, ::-1].ravel()])
+            # Pictures are at least as far apart as the means of their bands, so the tree leaves few to compare.
+            near = tree.query_ball_point(_means(both_ways, _BANDS), most * np.sqrt(_BANDS))
+            found = [np.empty(0, int)]
+            for picture, rows in zip(both_ways, near, strict=True):
+                if rows:
+                    found.append(np.array(rows)[_are_small(self.greys[rows] - picture.astype(np.int32), most)])
+            yield np.concatenate(found)
+
+
+def stay_in_training(name: str, contents: Contents, test: Contents) -> np.ndarray:
+    """Which images train: those that are no test images, or all if the test images are nearly the whole set."""
+    is_test = contents.are_in(test)
+    if is_test.mean() > NEARLY_ALL:
+        say(f"The images of {name} are among those of --target-test, and they still train.")
+        return np.ones(len(is_test), bool)
+    if is_test.any():
+        say(f"{is_test.sum():,} image(s) of {name} do not train, because --target-test has them too.")
+    return ~is_test
+
+
+def can_be_scored(name: str, test: Contents, sources: Sequence[Contents]) -> np.ndarray:
+    """Which test images are not among those that train with their labels."""
+    is_taught = np.zeros(len(test.keys), bool)
+    for trained in sources:
+        is_taught |= test.are_in(trained[trained.are_in(test)])
+    if is_taught.any():
+        say(f"{is_taught.sum():,} image(s) of {name} are not scored, because a source trains on them.")
+    return ~is_taught
+
+
+def _are_small(gaps: np.ndarray, most_on_average: float) -> np.ndarray:
+    """For each row of differences between two thumbnails."""
+    return (
+        (np.abs(gaps).max(1) <= _MOST_LEVELS_IN_A_PIXEL)
+        & (np.abs(gaps.mean(1)) <= _MOST_LEVELS_IN_THE_MEAN)
+        & (np.abs(_means(gaps, 4)).max(1) <= _MOST_LEVELS_IN_A_QUARTER)
+        & (np.sqrt(np.square(gaps).mean(1)) < most_on_average)
+    )
 
 
 def _hashes(pictures: np.ndarray) -> np.ndarray:
@@ -99,5 +149,6 @@ def _unless_common(halves: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.where(np.isin(halves, common), pairs, halves)
 
 
-def _quarters(greys: np.ndarray) -> np.ndarray:
-    return greys.reshape(len(greys), 4, greys.shape[1] // 4).mean(2)
+def _means(greys: np.ndarray, parts: int) -> np.ndarray:
+    """Of each picture's horizontal bands."""
+    return greys.reshape(len(greys), parts, greys.shape[1] // parts).mean(2)

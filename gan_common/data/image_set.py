@@ -40,6 +40,8 @@ class ImageSet:
     """Each image's caption, if they were asked for."""
     export_facts: dict[str, Any] = field(default_factory=dict)
     """What a trained model needs to know to read new inputs as these were read. Exports keep it."""
+    proportions: float = 1.0
+    """The median of the images' widths over their heights, as they are stored."""
 
     def __len__(self) -> int:
         return len(self.images)

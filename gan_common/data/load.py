@@ -2,11 +2,12 @@
 
 import math
 import os
+import shlex
 import statistics
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Annotated, Literal
 
@@ -19,15 +20,20 @@ from gan_common.data.conditions import TextModel
 from gan_common.data.decoding import require_readable
 from gan_common.data.held_out import THUMBNAIL_SIDE, Contents
 from gan_common.data.image_set import ImageSet
-from gan_common.data.pixels import Converter, Range, to_pixels
+from gan_common.data.pixels import Converter, Range, Size, to_pixels, upright_size
 from gan_common.data.rules import follows_first_rules
 from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.image_files import explain_failure
+from gan_common.data.sources.image_files import MAX_PIXELS, explain_failure
 from gan_common.data.sources.listing import Selection, Source, valid_text
 from gan_common.settings.fields import added, location
 
 CHANNEL_NAMES = {1: "grey", 3: "colour", 4: "four-channel"}
 
+_JOIN_THE_COLUMNS = (
+    "To use several attributes, join them in one column of the table, with cells such as `red small`: each "
+    "combination is then a class."
+)
+_MOST_NUMBERED_KINDS = 20  # such as ratings in half stars
 _LOOKED_AT = 100
 _MOST_TINT_OF_GREY = 12  # levels between a pixel's channels, which compression or a scanner may leave
 
@@ -48,7 +54,7 @@ class DataSettings:
     """The config of a Hub dataset."""
     image_column: str | None = None
     """The column with the images, where a table has several."""
-    label_column: str | None = None
+    label_column: str | None = field(default=None, metadata={"if_several": _JOIN_THE_COLUMNS})
     """The column with the labels, where a table has several."""
     label_file: str | None = location(None)
     """A table or list of the images to read and their labels, in the source or not; none ignores all tables."""
@@ -165,6 +171,10 @@ def decode_source(
 
     With no `size` each image keeps its own, and `images` must be indexed with one number at a time.
     """
+    if size and math.prod(size) > MAX_PIXELS:
+        raise UserError(
+            f"Images of {size[0]:,} x {size[1]:,} are past the limit of {MAX_PIXELS:,} pixels. Ask for a smaller size."
+        )
     ranges = tuple(checked_range(settings.value_range or each) for each in like)
     form = Form(size, settings.channels, ranges, label_map=label_map, stretch=stretch)
     images, embeddings, entry = cached_images(name, found, selection, form, settings.max_unreadable)
@@ -172,7 +182,8 @@ def decode_source(
     labels = np.array(entry.labels, dtype=np.int64) if entry.classes else None
     paths = [found.path] if found.path else []
     data = ImageSet(images, labels, entry.classes, embeddings, entry.names, entry.fingerprint, paths, name)
-    return replace(data, value_range=checked_range(entry.value_ranges[0]), captions=entry.captions), entry
+    value_range = checked_range(entry.value_ranges[0])
+    return replace(data, value_range=value_range, captions=entry.captions, proportions=entry.proportions), entry
 
 
 def checked_range(values: Sequence[float] | None) -> Range | None:
@@ -183,13 +194,24 @@ def checked_range(values: Sequence[float] | None) -> Range | None:
 
 def contents_of(data: ImageSet, found: Source, selection: Selection, parts: int = 1) -> Contents:
     """`found` is decoded again as thumbnails, so that what is held out never depends on the size or the channels."""
+    thumbnails, names = thumbnails_of(data.source, found, selection, parts)
+    return Contents.of(thumbnails[rows_with_names(data.source, data.names, names)])
+
+
+def thumbnails_of(name: str, found: Source, selection: Selection, parts: int = 1) -> tuple[np.ndarray, list[str]]:
+    """Of all the images that can be read, with their names."""
     form = Form((THUMBNAIL_SIDE, parts * THUMBNAIL_SIDE), 3, is_for_comparing=True)
-    thumbnails, _, entry = cached_images(data.source, found, selection, form, max_unreadable=1)
-    remaining = enumerate(entry.names)  # they may include some that `data` has left out
-    rows = [next((row for row, each in remaining if each == name), -1) for name in data.names]
+    thumbnails, _, entry = cached_images(name, found, selection, form, max_unreadable=1)
+    return thumbnails, entry.names
+
+
+def rows_with_names(source: str, wanted: list[str], names: list[str]) -> list[int]:
+    """Both are in the source's order, and `wanted` may lack some. Rows of a table may share a name."""
+    remaining = enumerate(names)
+    rows = [next((row for row, each in remaining if each == name), -1) for name in wanted]
     if -1 in rows:
-        raise UserError(f"{data.source} changed while it was being read. Run the command again.")
-    return Contents.of(thumbnails[rows])
+        raise UserError(f"{source} changed while it was being read. Run the command again.")
+    return rows
 
 
 def describe_images(source: str | os.PathLike[str], settings: DataSettings | None = None) -> ImageFacts:
@@ -201,13 +223,13 @@ def describe_images(source: str | os.PathLike[str], settings: DataSettings | Non
     """
     name, settings = os.fspath(source), settings or DataSettings()
     listing = find_source(name, selection_for(settings)).read_images(name)
-    sides, colours, unreadable = [], [], []
+    converter, sides, colours, unreadable = Converter(is_for_comparing=True), [], [], []
     for item in islice(listing.items, 0, None, math.ceil(listing.count / _LOOKED_AT)):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="PIL")
                 with item.open() as image:
-                    side, pixels = min(image.size), to_pixels(Converter()(image, 32), (32, 32), 3)
+                    side, pixels = min(image.size), to_pixels(converter(image, 32), (32, 32), 3)
         except Exception as error:  # damaged files make decoders raise almost anything
             unreadable.append(f"{item.name} ({explain_failure(item.name, error)})")
         else:
@@ -218,20 +240,15 @@ def describe_images(source: str | os.PathLike[str], settings: DataSettings | Non
     return ImageFacts(bool(np.mean(colours) > 0.1), statistics.median_low(sides))
 
 
-def stored_size(source: str) -> int:
-    """The shorter side of a source's images, which must all have the same."""
-    sizes: dict[int, str] = {}
-    for item in find_source(source, Selection()).read().items:
+def stored_sizes(source: str, settings: DataSettings) -> dict[Size, str]:
+    """Each height and width that a source's images have when they are upright, with the name of one such image."""
+    sizes: dict[Size, str] = {}
+    for item in find_source(source, selection_for(settings)).read().items:
         with suppress(Exception), item.open() as image:  # loading names the files that can't be read
-            sizes.setdefault(min(image.size), item.name)
-        if len(sizes) > 1:
-            listed = some_of([f"{name} has {size} px" for size, name in sizes.items()])
-            raise UserError(
-                f"The images of {source} differ in size: {listed}. Remove any strays, or pass --image-size."
-            )
+            sizes.setdefault(upright_size(image), item.name)
     if not sizes:
         raise UserError(f"There are no readable images in {source}. Pass a run, an export, or a folder of images.")
-    return next(iter(sizes))
+    return sizes
 
 
 def _require_known(encoding: str | None) -> None:
@@ -278,8 +295,26 @@ def _require_labels(name: str, entry: Entry, labels: np.ndarray, min_classes: in
             "Move them into a class folder, label them in the table, or read only its images with --label-file."
         )
     present = [entry.classes[label] for label in np.unique(labels)]
+    if entry.label_column and _are_measurements(present, np.bincount(labels)):
+        raise UserError(
+            f"The column {entry.label_column} of {name} has {len(present):,} different numbers, such as "
+            f"{some_of(present)}. Those are measurements, and no classes.\n"
+            f"train_cgan.py conditions on them with --embedding-column {shlex.quote(entry.label_column)}. For classes, "
+            "group them into a few, or give them names that are no numbers."
+        )
     if len(present) < min_classes:
         raise UserError(
             f"{name} has only the class(es) {some_of(present)}, and this script needs {min_classes} or more.\n"
             "Add another class, or train without labels with train_dcgan.py."
         )
+
+
+def _are_measurements(classes: list[str], counts: np.ndarray) -> bool:
+    """Many numbers, which have fractions, or else leave gaps and mostly occur once. Class numbers do neither."""
+    try:
+        numbers = np.array([float(each.replace(",", ".")) for each in classes])
+    except ValueError:
+        return False
+    if len(numbers) <= _MOST_NUMBERED_KINDS or not np.isfinite(numbers).all():
+        return False
+    return bool((numbers % 1).any() or (np.ptp(numbers) > 2 * len(numbers) and np.median(counts) == 1))

@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import PurePosixPath
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
 from gan_common._internal.files import cache_folder, digest, write_atomically
 from gan_common._internal.messages import UserError, some_of
 from gan_common._internal.waiting import waiting
+from gan_common.data.pixels import orientation_of, upright_size
 from gan_common.data.sources.image_files import explain_failure
 from gan_common.data.sources.listing import Item, matching_name
 
@@ -25,10 +27,16 @@ MOST_CLASSES = 255  # with one label for ignored pixels, they fit in a byte
 COLOUR = 2**24
 TRANSPARENT = 2 * COLOUR
 
-_SURVEY_VERSION = 2
+_SURVEY_VERSION = 3
 _FIRST_WORD = re.compile(r"^(image|img|mask|label|seg|gt|annotation)s?(?![a-z])[-_. ]?", re.IGNORECASE)
 _SAME_SHAPE = 0.03  # the share by which the proportions of an image and its mask may differ, through rounding
-_MOST_THIN_CLASSES = 15
+_MOSTLY = 0.8
+# How many values may lie only along edges: in a set, a class of borders; in one mask, also the tips of real classes.
+_MOST_THIN_IN_A_SET, _MOST_THIN_IN_A_MASK = 1, 15
+_UNSMOOTH = (
+    "Resize masks with nearest neighbours and draw them without anti-aliasing, or threshold two classes. If those "
+    "really are classes one pixel wide, double the masks' size with nearest neighbours."
+)
 _LARGEST_NUMBER = 65535  # that a PNG can hold
 
 Use = tuple[int, int | None]  # a value as it is stored, and the value of its colour if it is an index into a palette
@@ -165,38 +173,40 @@ def survey(items: list[Item], identity: object) -> Survey:
     with suppress(OSError, ValueError):
         proportions, rows, turned = json.loads(file.read_bytes())
         return Survey(proportions, {(stored, colour): count for (stored, colour), count in rows}, turned)
-    shapes, pixels, turned = [], Counter[Use](), []
+    shapes, pixels, blended, turned = [], Counter[Use](), Counter[Use](), []
     pool = ThreadPoolExecutor()
     try:
         with waiting("Checking images and masks", len(items)) as count:
-            for item, (shape, uses, is_turned) in zip(items, pool.map(_look_at, items), strict=True):
+            for item, (shape, uses, blends, is_turned) in zip(items, pool.map(_look_at, items), strict=True):
                 if shape:
                     shapes.append(shape)
                 if is_turned:
                     turned.append(item.name)
                 pixels.update(uses)
+                blended.update(blends)
                 count(1)
     finally:
         pool.shutdown(cancel_futures=True)
+    if len(thin := [use for use in pixels if blended[use] > _MOSTLY * pixels[use]]) > _MOST_THIN_IN_A_SET:
+        names = [colour_name(value) if value >= COLOUR else str(value) for value, _ in sorted(thin, key=itemgetter(0))]
+        raise UserError(f"The masks have {some_of(names, 5)} only along edges, so they were smoothed.\n{_UNSMOOTH}")
     found = Survey(float(np.median(shapes or 1)), dict(pixels), turned)
     write_atomically(file, json.dumps([found.proportions, list(pixels.items()), turned]).encode())
     return found
 
 
-def _look_at(item: Item) -> tuple[float | None, dict[Use, int], bool]:
-    """The image's proportions, the pixels of its mask, and whether the image is one for `Survey.turned`."""
+def _look_at(item: Item) -> tuple[float | None, dict[Use, int], dict[Use, int], bool]:
+    """The image's proportions, its mask's pixels and blended pixels, and whether it is one for `Survey.turned`."""
     try:
         with item.open() as image:  # only the header is read
-            orientation = _orientation(image)
-            is_on_its_side = orientation > 4 and image.format != "TIFF"  # a TIFF's size is upright already
-            width, height = image.size[::-1] if is_on_its_side else image.size
+            orientation, (height, width) = orientation_of(image), upright_size(image)
     except Exception:  # decoding names the images that can't be read
-        return None, {}, False
+        return None, {}, {}, False
     if item.partner is None:
-        return width / height, {}, False
+        return width / height, {}, {}, False
     try:
         with item.partner() as stored:
-            of_the_mask = _orientation(stored)
+            of_the_mask = orientation_of(stored)
         mask, uses = read_mask(item.partner)
     except Exception as error:  # damaged files make decoders raise almost anything
         raise UserError(f"Can't use the mask of {item.name}: {explain_failure(item.name, error)}") from error
@@ -205,28 +215,27 @@ def _look_at(item: Item) -> tuple[float | None, dict[Use, int], bool]:
             f"{item.name} is {width} x {height} px, and its mask is {mask.shape[1]} x {mask.shape[0]}. They must show "
             "the same view, so they need the same proportions. Check for a crop or a turn that only one of them has."
         )
-    counts = np.bincount(mask.ravel())
-    if len(uses) > _MOST_THIN_CLASSES and _has_soft_edges(mask, counts):
+    counts, blended = np.bincount(mask.ravel()), _blended_pixels(mask)
+    if (blended > _MOSTLY * counts).sum() > _MOST_THIN_IN_A_MASK:
         raise UserError(
             f"The mask of {item.name} has {len(uses)} values, many of them only along edges, so it was smoothed.\n"
-            "Resize masks with nearest neighbours and draw them without anti-aliasing, or threshold two classes."
+            + _UNSMOOTH
         )
     fits_either_way = (orientation > 4) == (of_the_mask > 4) or abs((width / height) ** 2 - 1) <= _SAME_SHAPE
-    return width / height, dict(zip(uses, counts.tolist(), strict=True)), orientation != of_the_mask and fits_either_way
+    pixels, blends = (dict(zip(uses, each.tolist(), strict=True)) for each in (counts, blended))
+    return width / height, pixels, blends, orientation != of_the_mask and fits_either_way
 
 
-def _orientation(image: Image.Image) -> int:
-    """From 1, which is upright, to 8. Above 4, the image is stored on its side."""
-    has_tags = "exif" in image.info or image.format == "TIFF"  # asking a PNG that has none would decode it
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_tags else 1
-    return orientation if orientation in range(1, 9) else 1
-
-
-def _has_soft_edges(mask: np.ndarray, counts: np.ndarray) -> bool:
-    corner = mask[:-1, :-1]
-    in_a_block = (corner == mask[1:, :-1]) & (corner == mask[:-1, 1:]) & (corner == mask[1:, 1:])
-    is_thin = np.bincount(corner[in_a_block], minlength=len(counts)) < 0.1 * counts
-    return bool(is_thin.sum() > _MOST_THIN_CLASSES and counts[is_thin].sum() < mask.size / 2)
+def _blended_pixels(mask: np.ndarray) -> np.ndarray:
+    """For each value, how many of its pixels look like a blend: in no block of their own, and between two others."""
+    padded, corner = np.pad(mask, 1, mode="edge"), mask[:-1, :-1]
+    blocks = np.pad((corner == mask[1:, :-1]) & (corner == mask[:-1, 1:]) & (corner == mask[1:, 1:]), 1)
+    rows, columns = np.nonzero(~(blocks[1:, 1:] | blocks[:-1, 1:] | blocks[1:, :-1] | blocks[:-1, :-1]))
+    own = mask[rows, columns]
+    around = np.stack([padded[rows + down, columns + right] for down in range(3) for right in range(3)])
+    is_between = np.where(around == own, 255, around).min(0) < np.where(around == own, 0, around).max(0)
+    is_noise = len(rows) > mask.size / 2  # and has no edges to speak of
+    return np.bincount(own[is_between & (not is_noise)], minlength=int(mask.max()) + 1)
 
 
 def are_read_by_colour(surveys: Sequence[Survey]) -> bool:

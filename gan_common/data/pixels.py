@@ -5,10 +5,11 @@ import math
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION, SAMPLESPERPIXEL
 
 from gan_common._internal.messages import UserError
@@ -17,10 +18,14 @@ from gan_common.data.sources.image_files import MAX_PIXELS, open_image, read_ban
 Size = tuple[int, int]  # height and width
 Range = tuple[float, float]  # the values that are black and white
 
+Extremes = tuple[float, float, float, float]  # an image's least value, the two ends of its bulk, and its greatest
+
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, for each number of channels
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE_IS_ZERO = 0
+_FARTHEST = 4  # that a value may lie beyond the bulk of a collection, in widths of that bulk, and still set its range
+_FAINTEST = 1 / 8  # of its alpha's contrast: an image that has less, once it is laid over white, is lost
 _NO_DATA_TAG = 42113  # GDAL's, for the value that marks the holes in a map
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _BANDS_DROPPED = "the bands beyond grey or RGB are dropped"
@@ -39,12 +44,15 @@ class Converter:
     is_for_comparing: bool = False  # an image's own range is rounded outwards, so that its brightness still counts
     label_map: bool = False  # the values are class numbers or class colours, and none may change
     four_channels: bool = False  # alpha or a fourth band is kept as it is, and is 255 where there is none
-    _extremes: list[float] = field(default_factory=list)
+    proportions: list[float] = field(default_factory=list)  # each image's width over its height
+    _extremes: list[Extremes] = field(default_factory=list)
     _events: list[str] = field(default_factory=list)  # threads can append to a list without a lock
 
     def __call__(self, image: Image.Image, least_side: int | None = None) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        height, width = upright_size(image)
+        self.proportions.append(width / height)
         if self.label_map:
             return _as_label_map(ImageOps.exif_transpose(image))
         if least_side:  # a large JPEG decodes much faster at a fraction of its size
@@ -76,6 +84,10 @@ class Converter:
             if np.asarray(fourth).min() < 255:
                 self._events.append(_LAID_OVER_WHITE)
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+            if np.ptp(np.asarray(image)[..., :3]) < _FAINTEST * np.ptp(np.asarray(fourth)) and not self.first_rules:
+                if not self.is_for_comparing:
+                    raise ValueError("it is white, and its shape is all in its transparency; --channels 4 keeps that")
+                image = fourth
         if profile and not self.first_rules:
             stored = image if image.mode == "CMYK" else image.convert(mode)
             try:
@@ -91,7 +103,7 @@ class Converter:
 
     def measured(self) -> Range | None:
         """The range of the deep images that it has met, if it was given none."""
-        return _unless_flat(min(self._extremes), max(self._extremes)) if self._extremes else None
+        return _range_of(self._extremes) if self._extremes else None
 
     def notes(self) -> list[str]:
         return [f"{event} in {count:,} image(s)" for event, count in sorted(Counter(self._events).items())]
@@ -120,7 +132,8 @@ class Converter:
                 step = 2.0 ** math.ceil(math.log2(high - low))
                 low, high = low // step * step, (low // step + 2) * step
             elif is_known.any():
-                self._extremes += [least, most]
+                self._extremes.append(extremes := (least, *_bulk_of(values, is_known), most))
+                low, high = _range_of([extremes])
             if is_known.any() and (least < low or most > high):
                 self._events.append(f"values outside {low:g} to {high:g} are clipped")
             scaled = (np.where(is_known, values.astype(np.float64), low) - low) * 255 / (high - low)
@@ -158,6 +171,38 @@ def _as_label_map(image: Image.Image) -> Image.Image:
             "Number the classes again, with 255 for pixels that have none."
         )
     return Image.fromarray(values.astype(np.uint8))
+
+
+def upright_size(image: Image.Image) -> Size:
+    """From the header alone."""
+    is_on_its_side = orientation_of(image) > 4 and image.format != "TIFF"  # a TIFF's size is upright already
+    return image.size if is_on_its_side else image.size[::-1]
+
+
+def orientation_of(image: Image.Image) -> int:
+    """From 1, which is upright, to 8. Above 4, the image is stored on its side."""
+    has_tags = "exif" in image.info or image.format == "TIFF"  # asking a PNG that has none would decode it
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_tags else 1
+    return orientation if orientation in range(1, 9) else 1
+
+
+def _bulk_of(values: np.ndarray, is_known: np.ndarray) -> Range:
+    """What a hundredth of an image reaches, or a block of 2 x 2. A hot or dead pixel does neither."""
+    low, high = np.quantile(values[is_known].astype(np.float64), [0.01, 0.99])
+    if min(values.shape[:2]) > 1:
+        filled = values if is_known.all() else np.where(is_known, values, (low + high) / 2)
+        corners = filled[1:, 1:], filled[:-1, 1:], filled[1:, :-1], filled[:-1, :-1]
+        low, high = min(low, reduce(np.maximum, corners).min()), max(high, reduce(np.minimum, corners).max())
+    return float(low), float(high)
+
+
+def _range_of(images: list[Extremes]) -> Range:
+    """From the least value to the greatest, without any that lie so far out that they would flatten all the others."""
+    extremes = np.array(images)
+    low, high = np.quantile(extremes[:, 1], 0.1, method="nearest"), np.quantile(extremes[:, 2], 0.9, method="nearest")
+    reach = _FARTHEST * (high - low) or math.inf
+    counted = extremes[(low - reach <= extremes) & (extremes <= high + reach)]
+    return _unless_flat(float(counted.min()), float(counted.max()))
 
 
 def _unless_flat(low: float, high: float) -> Range:

@@ -3,21 +3,20 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import PurePosixPath
+from functools import cached_property, partial
 from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from gan_common._internal.files import digest
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common.data import masks
 from gan_common.data.example_scenes import example_scenes
+from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
 from gan_common.data.image_set import ImageSet
-from gan_common.data.load import DataSettings, decode_source, selection_for
+from gan_common.data.load import DataSettings, decode_source, rows_with_names, selection_for, thumbnails_of
 from gan_common.data.pixels import Size
 from gan_common.data.serving import image_stream
 from gan_common.data.sources.finding import find_source
@@ -180,6 +179,7 @@ def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
         target = _Domain.find(settings.target, None, replace(settings, mask_column=None))
     if settings.target_test:
         test = _Domain.find(settings.target_test, settings.target_test_masks, settings, is_test=True)
+        source, target, test = _kept_apart(source, target, test)
     coding = _Coding(settings, [each.survey for each in (source, test) if each])
 
     size = (target or source).size_for(settings.image_size)
@@ -190,8 +190,6 @@ def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
     if test:
         test_images = test.images_at(size, settings, like=target_images or source_images)
         test_labels = test.labels_of(test_images, coding, size=None)
-        if shared := _shared_images(source_images, test_images):
-            warn(f"{shared:,} test image(s) are in the source too, so the score is too high. Take them out of one.")
 
     for_exports = replace(  # so that predict.py can write masks, also with a network of the user's own
         source_images,
@@ -212,6 +210,17 @@ def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
         test=test_images,
         test_labels=test_labels,
     )
+
+
+def _kept_apart(
+    source: "_Domain", target: "_Domain | None", test: "_Domain"
+) -> tuple["_Domain", "_Domain | None", "_Domain | None"]:
+    """No picture both trains with its mask and is scored. The rule is that of `load_domains`."""
+    trains = stay_in_training(source.name, source.contents, test.contents)
+    if target:
+        target = target.only(stay_in_training(target.name, target.contents, test.contents))
+    is_scored = can_be_scored(test.name, test.contents, [source.contents[trains]])
+    return source.only(trains), target, test.only(is_scored) if is_scored.any() else None
 
 
 def _completed(settings: SegmentationSettings) -> SegmentationSettings:
@@ -313,7 +322,6 @@ class _Domain:
     images: Source
     mask_files: Source
     items: list[Item]
-    survey: masks.Survey
 
     @classmethod
     def find(
@@ -333,8 +341,33 @@ class _Domain:
                     "images and the masks a folder each, or use --mask-column for a table."
                 )
             items = masks.with_masks(items, list(mask_files.read_images(masks_name).items), masks_name)
-        identity = [[str(each.path), each.identity] for each in (images, mask_files)], vars(selection)
-        return cls(name, selection, images, mask_files, items, masks.survey(items, identity))
+        return cls(name, selection, images, mask_files, items)
+
+    @cached_property
+    def survey(self) -> masks.Survey:
+        files = [[str(each.path), each.identity] for each in (self.images, self.mask_files)]
+        return masks.survey(self.items, [files, vars(self.selection)])
+
+    @cached_property
+    def _thumbnails(self) -> tuple[np.ndarray, list[str]]:
+        return thumbnails_of(self.name, self.images, self.selection)
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Of the images that can be read."""
+        return Contents.of(np.asarray(self._thumbnails[0]))
+
+    def only(self, is_kept: np.ndarray) -> "_Domain":
+        """`is_kept` has an entry for each of `contents`."""
+        if is_kept.all():
+            return self
+        dropped = set(np.array(self._rows_of(self._thumbnails[1]))[~is_kept].tolist())
+        items = [each for row, each in enumerate(self.items) if row not in dropped]
+        images = replace(self.images, read=lambda: Listing(len(items), items), variant=("without", sorted(dropped)))
+        return replace(self, images=images, items=items)
+
+    def _rows_of(self, names: list[str]) -> list[int]:
+        return rows_with_names(self.name, names, [each.name for each in self.items])
 
     def size_for(self, wanted: int | tuple[int, int]) -> Size:
         if not isinstance(wanted, int):
@@ -356,22 +389,14 @@ class _Domain:
         return replace(images, labels=None, classes=None)  # subfolders are no classes here
 
     def labels_of(self, images: ImageSet, coding: _Coding, size: Size | None) -> ImageSet:
-        """Of the images that could be decoded. Rows of a table may share a name, so their order counts too."""
-        remaining = iter(self.items)
-        kept = [next(each for each in remaining if each.name == name) for name in images.names]
+        """Of the images that could be decoded."""
+        kept = [self.items[row] for row in self._rows_of(images.names)]
         items = [Item(each.name, partial(coding.read_labels, each.partner)) for each in kept if each.partner]
         in_order = replace(
             self.mask_files,
             identity=[self.mask_files.identity, self.images.identity],
             read=lambda: Listing(len(items), items),
-            variant=("labels", coding.by_colour, digest(images.names, sorted(coding.labels.items()))),
+            variant=(*self.images.variant, "labels", coding.by_colour, images.names, sorted(coding.labels.items())),
         )
         reading = DataSettings(max_unreadable=0)  # or the labels would no longer line up with the images
         return decode_source(self.name, in_order, self.selection, size, reading, label_map=True, stretch=True)[0]
-
-
-def _shared_images(source: ImageSet, test: ImageSet) -> int:
-    """How many test images have the name and the pixels of one of the source's."""
-    rows = {PurePosixPath(name).stem: row for row, name in enumerate(source.names)}
-    namesakes = [(rows.get(PurePosixPath(name).stem), row) for row, name in enumerate(test.names)]
-    return sum(np.array_equal(source.images[ours], test.images[row]) for ours, row in namesakes if ours is not None)

@@ -8,6 +8,7 @@ from gan_common.models import build_networks
 from gan_common.run import Run, preset_of
 
 _FEW_IMAGES = 1000
+_OBLONG = 1.1  # the longer side over the shorter
 
 
 def check_settings(settings: GANSettings, run: Run) -> None:
@@ -38,6 +39,11 @@ def advise_on_data(settings: GANSettings, run: Run, data: ImageSet) -> None:
     """
     if run.has_trained or settings.init_from:
         return
+    side, stretch = min(settings.height_and_width), max(data.proportions, 1 / data.proportions)
+    whole = (side, round(side * stretch))[:: 1 if data.proportions > 1 else -1]
+    if isinstance(settings.image_size, int) and stretch >= _OBLONG:
+        preset = "" if settings.architecture in ("projected", "hybrid") else " --preset photos"
+        say(f"To train on the whole of each picture, pass --image-size {whole[0]} {whole[1]}{preset}.")
     recipe = ("architecture", "loss", "g_lr", "d_lr")
     has_defaults = all(getattr(settings, name) == getattr(type(settings), name) for name in recipe)
     if has_defaults and data.channels == 3 and not preset_of(settings).name:

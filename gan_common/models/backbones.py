@@ -12,22 +12,37 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from gan_common._internal.messages import UserError, first_line
 
+# Of the models that we download without being given their ids. A newer one would change scores, and stop resumed runs.
+REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+}
+
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def fetch_weights(repository: str, alternative: str) -> str:
     """The path of a Hub model's model.safetensors. `alternative` is what a user could do without it."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
-    cached = try_to_load_from_cache(repository, "model.safetensors")  # so that a machine with no network never waits
-    try:
-        return cached if isinstance(cached, str) else hf_hub_download(repository, "model.safetensors")
+    revision = REVISIONS.get(repository)
+    try:  # the cache comes first, so that a machine with no network never waits
+        return cached_weights(repository) or hf_hub_download(repository, "model.safetensors", revision=revision)
     except Exception as error:  # the Hub's client raises many kinds
+        command = f"hf download {repository} model.safetensors" + (f" --revision {revision}" if revision else "")
         raise UserError(
             f"Can't fetch {repository} from the Hugging Face Hub: {first_line(error)}\n"
-            f"Run `hf download {repository} model.safetensors` where there is a network and copy that cache (HF_HOME) "
-            f"here, or {alternative}."
+            f"Run `{command}` where there is a network and copy that cache (HF_HOME) here, or {alternative}."
         ) from error
+
+
+def cached_weights(repository: str) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    file = try_to_load_from_cache(repository, "model.safetensors", revision=REVISIONS.get(repository))
+    return file if isinstance(file, str) else None
 
 
 class PretrainedFeatures(nn.Module):

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from gan_common._internal.messages import UserError, first_line, some_of
-from gan_common.data.sources.image_files import image_of_values
+from gan_common.data.sources.image_files import NO_PICTURES, image_of_values
 from gan_common.data.sources.listing import NO_LABEL_FILE, Item, Listing, Selection
 from gan_common.data.sources.splits_and_labels import (
     are_splits,
@@ -36,7 +36,7 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 
 _CHANNELS = (1, 3, 4)
 _SMALLEST_FLAT_SIDE = 8
-_LOOKED_AT = 8
+_LOOKED_AT, _ROWS_LOOKED_AT = 8, 1000
 _USUAL_RANGES = [(0, 1), (-1, 1), (0, 255)]
 _LABEL_ARRAY = re.compile(r"arr_1|(train_)?(y|labels|targets)(_train)?", re.IGNORECASE)
 _HOW_TO_SAVE = "Save uint8 images of N x H x W or N x H x W x C, as in np.savez(file, images=images, labels=labels)."
@@ -77,10 +77,9 @@ def list_arrays(path: Path, selection: Selection) -> Listing:
 
     condition = choose_condition_column(list(columns), selection)
     conditions = columns.pop(condition) if condition else None
-    labels, label_notes = _choose_labels(columns, selection)
+    label_column, labels, label_notes = _choose_labels(columns, selection)
     listing = list_pixels(images, labels, to_image, conditions)
-    listing.notes, listing.label_notes = notes + shape_notes, label_notes
-    return listing
+    return replace(listing, notes=notes + shape_notes, label_notes=label_notes, label_column=label_column)
 
 
 def _list_pairs(path: Path, selection: Selection) -> Listing:
@@ -166,6 +165,11 @@ def _flat_side(array: np.ndarray) -> int | None:
 
 def _channels_last(path: Path, images: np.ndarray) -> tuple[np.ndarray, list[str]]:
     if side := _flat_side(images):
+        if len(np.unique(images[:_ROWS_LOOKED_AT])) > 256:
+            raise UserError(
+                f"The rows of {side**2:,} numbers in {path} have more than 256 different values, so they may be "
+                f"measurements.\nIf they are pictures, save them as images.reshape(-1, {side}, {side}). {NO_PICTURES}"
+            )
         return images.reshape(-1, side, side), [f"each row of {side**2:,} numbers is read as {side} x {side} pixels"]
     if images.ndim == 3 and images.shape[2] not in _CHANNELS:  # otherwise it is one image, with its channels
         return images, []
@@ -191,8 +195,7 @@ def _converter(path: Path, images: np.ndarray, first_rules: bool) -> Callable[[n
             levels = (images[:_LOOKED_AT].astype(np.float64) - black) * 255 / (white - black)
             usual = (black, white) if first_rules or np.allclose(levels, levels.round(), atol=0.1) else None
             break
-
-    return partial(image_of_values, usual_range=usual)
+    return partial(image_of_values, usual_range=usual, is_deep_array=usual is None)
 
 
 def _label_array(file: Path, count: int) -> np.ndarray:
@@ -204,14 +207,21 @@ def _label_array(file: Path, count: int) -> np.ndarray:
     return labels
 
 
-def _choose_labels(arrays: dict[str, np.ndarray], selection: Selection) -> tuple[list[str | None] | None, list[str]]:
+def _choose_labels(
+    arrays: dict[str, np.ndarray], selection: Selection
+) -> tuple[str | None, list[str | None] | None, list[str]]:
+    """The array's name as it is saved, its labels, and notes."""
+    saved_names = list(arrays)
     if not selection.label_column and not any(map(is_label_name, arrays)):
         arrays = {"label" if _LABEL_ARRAY.fullmatch(name) else name: each for name, each in arrays.items()}
     cells = {name: _one_for_each_row(array) for name, array in arrays.items()}
     columns = [name for name in cells if cells[name] is not None]
     nested = [name for name in cells if cells[name] is None]
     column, notes = choose_label_column(columns, [], lambda name: cells[name] or [], selection, nested)
-    return [class_name(cell) for cell in cells[column] or []] if column else None, notes
+    if not column:
+        return None, None, notes
+    name = column if column in saved_names else next(filter(_LABEL_ARRAY.fullmatch, saved_names))
+    return name, [class_name(cell) for cell in cells[column] or []], notes
 
 
 def _one_for_each_row(array: np.ndarray) -> list[Any] | None:

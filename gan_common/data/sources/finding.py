@@ -60,7 +60,7 @@ def _find(name: str, selection: Selection) -> Source:
         tree = folder_tree(path)
         return Source(tree.stamps, partial(_list_folder, path, tree, selection), path.resolve())
     if is_file and path.suffix.lower() in LIST_SUFFIXES:
-        _refuse(selection, "A list of images", "split", "config", "image_column", "embedding_column", "label_file")
+        _refuse(selection, "A list of images", "split", "config", "image_column", "label_file")
         return image_list_source(path, selection)
     if is_file and is_idx_images(path.name):
         beside = {file.name: stamp(file) for file in path.parent.glob("*-ubyte*")}  # its labels are among them

@@ -85,7 +85,7 @@ def list_tree(tree: Tree, selection: Selection) -> Listing:
         columns = [
             each for each in columns if is_label_name(each) or (selection.label_file and each == metadata.label_column)
         ]
-    in_rows, label_notes = _labels_in_rows(rows, columns, metadata.label_column, selection)
+    label_column, in_rows, label_notes = _labels_in_rows(rows, columns, metadata.label_column, selection)
     labels = in_rows or {name: class_of.get(folder) for name, folder in folders.items()}
     items = [
         Item(name, partial(tree.open_image, name), labels.get(name), condition)
@@ -93,7 +93,8 @@ def list_tree(tree: Tree, selection: Selection) -> Listing:
         for condition in conditions.get(name, [None])
     ]
     notes += _other_files(tree, metadata.tables)
-    return Listing(len(items), items, None, notes, metadata.notes + label_notes, doubt="" if in_rows else doubt)
+    label_notes = metadata.notes + label_notes
+    return Listing(len(items), items, None, notes, label_notes, "" if in_rows else doubt, label_column)
 
 
 def _captions_beside(tree: Tree, images: list[str], selection: Selection) -> dict[str, str]:
@@ -148,22 +149,22 @@ def _class_names(folders: Counter[Folder], top: int, depth: int) -> dict[Folder,
 
 def _labels_in_rows(
     rows: Rows, columns: list[str], declared: str | None, selection: Selection
-) -> tuple[dict[str, str | None], list[str]]:
+) -> tuple[str | None, dict[str, str | None], list[str]]:
     typed = [each for each in columns if each == declared]
     column, notes = choose_label_column(columns, typed, lambda column: [row.get(column) for _, row in rows], selection)
     labels: dict[str, str | None] = {}
     if column is None:
-        return labels, notes
+        return None, labels, notes
     try:
         for image, row in rows:
-            label = class_name(row.get(column))
+            label = class_name(row.get(column), column)
             if labels.setdefault(image, label) != label:
                 raise UserError(f"The metadata labels {image} both {labels[image]!r} and {label!r}. Remove one row.")
     except UserError as error:
         if selection.label_column:
             raise
-        return {}, [f"the column {column} is not used as labels. {error}"]  # a run may not need any
-    return labels, notes
+        return None, {}, [f"the column {column} is not used as labels. {error}"]  # a run may not need any
+    return column, labels, notes
 
 
 def _other_files(tree: Tree, tables: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 MAX_PIXELS = 150_000_000
+NO_PICTURES = "For data that is no pictures, give the script a Dataset of your own: see docs/own-script.md."
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_SUFFIXES = (".heic", ".heif")

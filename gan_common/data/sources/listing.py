@@ -66,6 +66,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)  # choices made and files left out, for the summary
     label_notes: list[str] = field(default_factory=list)  # where the labels come from, or why there are none
     doubt: str = ""  # two readings of the classes, between which a script that needs them must choose
+    label_column: str | None = None  # that the labels were read from, unless it is declared to hold classes
     # Files that a table points to, with their stamps, known once the items have been read.
     outside_files: dict[str, tuple[int, ...]] = field(default_factory=dict)
 

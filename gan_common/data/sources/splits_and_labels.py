@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -119,13 +120,19 @@ def one_hot_labels(columns: Sequence[str], values: Callable[[str], Iterable[Any]
 
 
 def _holds_lists(column: str) -> str:
-    return f"the column {column} holds lists or records, and a label must be one name or number; add such a column"
+    return (
+        f"the column {column} holds lists or records, and a label must be one name or number; add such a column, or "
+        f"condition train_cgan.py on its lists of numbers with --embedding-column {shlex.quote(column)}"
+    )
 
 
-def class_name(value: Any) -> str | None:
+def class_name(value: Any, column: str = "label") -> str | None:
     """None for a missing label: an empty cell or NaN."""
     if isinstance(value, list | dict | bytes):
-        raise UserError(f"A label must be one name or number, not {value!r:.60}. Choose another --label-column.")
+        raise UserError(
+            f"A label must be one name or number, not {value!r:.60}. Choose another --label-column, or condition "
+            f"train_cgan.py on lists of numbers with --embedding-column {shlex.quote(column)}."
+        )
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, float) and value.is_integer():

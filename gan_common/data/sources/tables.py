@@ -1,6 +1,7 @@
 """Images in Arrow tables: parquet files, and whatever `datasets` loads."""
 
 import io
+import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -106,7 +107,8 @@ def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
     condition = choose_condition_column([name for name in names if name != image], selection)
     partner = selection.partner_column and _choose_image_column(table, selection.partner_column)
     split_column = split_column_of(table, selection)
-    label, label_notes = _choose_labels(table, list(declared), (image, partner, split_column), selection)
+    taken = image, partner, split_column, condition if selection.embedding_column else None
+    label, label_notes = _choose_labels(table, [each for each in declared if each not in taken], taken, selection)
     splits = list(table.values(split_column)) if split_column else []
     split, split_choice = choose_split_in_column(splits, selection)
     classes, files = declared.get(label or ""), _Files(table.folder)
@@ -136,6 +138,7 @@ def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
         classes,
         notes + split_choice,
         [ONE_HOT_NOTE] if one_hot else label_notes,
+        label_column=None if classes else label,
         outside_files=files.stamps,
     )
 
@@ -170,12 +173,13 @@ def _choose_image_column(table: Table, wanted: str | None) -> str:
 
 
 def declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
-    if b"huggingface" not in (schema.metadata or {}):
-        return {}
-    from datasets import ClassLabel, Features
-
-    features = Features.from_arrow_schema(schema)
-    return {name: feature.names for name, feature in features.items() if isinstance(feature, ClassLabel)}
+    """The names in each `ClassLabel` column. `datasets` notes them as JSON, and need not be installed to read that."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {
+        name: each.get("names") or [str(number) for number in range(each["num_classes"])]
+        for name, each in features.items()
+        if name in schema.names and pa.types.is_integer(schema.field(name).type) and each.get("_type") == "ClassLabel"
+    }
 
 
 def _is_bulky(kind: pa.DataType) -> bool:

@@ -117,7 +117,7 @@ def list_rows(text: str, first_rules: bool) -> tuple[list[Row], list[str]]:
     """The rows of a list with an image's path and perhaps its label on each line, and the lines that are not such."""
     lines = [line.strip() for line in io.StringIO(text, newline=None) if line.strip(" \t\n,;")]
     matches = [None if line.startswith("#") else _LIST_LINE.fullmatch(line) for line in lines]
-    pairs = [(match["path"], (match["rest"] or "").strip(" \t,;\"'")) for match in matches if match]
+    pairs = [(match["path"], _unquoted((match["rest"] or "").strip(" \t,;"))) for match in matches if match]
     others = [line for line, match in zip(lines, matches, strict=True) if not match]
     # In CelebA's lists, the line before the first image names the numbers that follow each, and may name the path.
     start = next((number for number, match in enumerate(matches) if match), 0)
@@ -133,6 +133,13 @@ def list_rows(text: str, first_rules: bool) -> tuple[list[Row], list[str]]:
     return rows, others
 
 
+def _unquoted(text: str) -> str:
+    """Quote marks around the whole text are the file's, and any others are the text's own."""
+    if match := re.fullmatch(r'"((?:[^"]|"")*)"|\'([^\']*)\'', text):
+        return (match[1].replace('""', '"') if match[1] else match[2] or "").strip()
+    return text
+
+
 def _are_numbers(words: list[str], count: int) -> bool:
     return len(words) == count and all(word.removeprefix("-").isdigit() for word in words)
 
@@ -144,7 +151,8 @@ def _csv_rows(name: str, text: str, is_header: Callable[[str], bool], names_imag
     if found is None:
         return []
     start, delimiter = found
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    text = _with_typed_quotes_kept("".join(lines[start:]), delimiter)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     header, rows = [cell.strip() for cell in next(reader)], []
     plain_header = list(map(plain_name, header))
     for cells in reader:
@@ -156,6 +164,13 @@ def _csv_rows(name: str, text: str, is_header: Callable[[str], bool], names_imag
         if any(map(str.strip, cells)) and list(map(plain_name, cells)) != plain_header:
             rows.append({column: cell.strip() for column, cell in zip(header, cells, strict=False) if column})
     return rows
+
+
+def _with_typed_quotes_kept(text: str, delimiter: str) -> str:
+    """Quotes each cell such as `"Peace" rose`, from which the csv module would drop the marks without a word."""
+    end = re.escape(delimiter) + r"\n"
+    cell = rf"""(?<![^{end}]) *(?:"[^"]*(?:""[^"]*)*" *(?![^{end}])|(?P<typed>"[^"\n]*"[^{end}]*))"""
+    return re.sub(cell, lambda each: '"' + each["typed"].replace('"', '""') + '"' if each["typed"] else each[0], text)
 
 
 def _find_header(
@@ -204,15 +219,17 @@ def image_list_source(path: Path, selection: Selection) -> Source:
 
     def read() -> Listing:
         columns = list(dict.fromkeys(column for row in rows for column in row))
+        condition = choose_condition_column(columns, selection)
+        if condition and selection.embedding_column:
+            columns.remove(condition)
         label, label_notes = choose_label_column(
             columns, [], lambda column: [row.get(column) for row in rows], selection
         )
-        caption = choose_condition_column(columns, selection)
         items = [
-            Item(name, partial(open_image, file), class_name(row.get(label or "")), row.get(caption or ""))
+            Item(name, partial(open_image, file), class_name(row.get(label or "")), row.get(condition or ""))
             for name, file, row in zip(names, files, rows, strict=True)
         ]
-        return Listing(len(items), items, notes=notes, label_notes=label_notes)
+        return Listing(len(items), items, notes=notes, label_notes=label_notes, label_column=label)
 
     return Source([stamp(path), *map(stamp, files)], read, path.resolve())
 

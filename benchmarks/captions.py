@@ -93,7 +93,7 @@ def measure(run: Path, /, picture: Path | None = None) -> None:
 
     def obedience(text: str, colour: str, kind: str) -> tuple[float, float]:
         asked = torch.full((SAMPLES,), kinds.index(kind))
-        return (colours[text] == colour).mean(), probe.accuracy(sample_features[text], asked)
+        return (colours[text] == colour).mean(), probe.is_right(sample_features[text], asked).mean().item()
 
     for name, group in PROMPTS.items():
         rows = []

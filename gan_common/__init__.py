@@ -3,7 +3,13 @@
 The public interface is what the `__all__` of this package and of its subpackages lists.
 """
 
+import os
+
 from gan_common._internal.files import write_atomically
 from gan_common._internal.messages import UserError, plain_errors, say, warn
 
 __all__ = ["UserError", "plain_errors", "say", "warn", "write_atomically"]
+
+# Both libraries report to their makers unless told otherwise, and must be told before they start.
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -100,7 +100,9 @@ def preset_for_images(images: ImageFacts, presets: Mapping[str, Mapping[str, Any
     else:
         name = "dcgan"
     kind = f"{'in colour' if images.is_colour else 'grey'} and about {images.side} px"
-    say(f"The images are {kind}, so this is --preset {name}. Pass --preset to choose another: --help lists them.")
+    flips = " It flips images left to right: for writing, pass --no-flip." if presets[name].get("flip") else ""
+    others = "Pass --preset to choose another: --help lists them."
+    say(f"The images are {kind}, so this is --preset {name}. {others}{flips}")
     # The data that a preset falls back on must not replace the data that it was picked for.
     return Preset(name, {setting: value for setting, value in presets[name].items() if setting != "data"})
 
@@ -115,7 +117,7 @@ def fit_stylegan2(settings: Any, named: Preset | None, given: Collection[str]) -
         named: What `--preset` named, or None.
         given: The names of the settings that flags gave.
     """
-    of_the_file = stylegan2_sizes(settings)
+    of_the_file = stylegan2_sizes(settings, given)
     if named is None:
         if not of_the_file:
             return None

@@ -94,8 +94,7 @@ class Settings(FineTuneSettings, SegmentationSettings, RunSettings):
 def main(cfg: Settings) -> None:
     accelerator = Accelerator(**accelerator_options(cfg))
     run = Run(cfg, accelerator)  # seeds the networks' initial weights
-    # Refuses what can't fit, before the data is read.
-    run.check_sizes(lambda: Segmenter(["0", "1"], cfg.backbone, width=cfg.width), sample_shape=(1, 16, 16))
+    check_sizes(cfg, run)  # refuses what can't fit, before the data is read
     data = load_segmentation(cfg)
     adapts = cfg.method != "source-only"
     has_adversary = adapts and cfg.adversarial_weight > 0
@@ -171,6 +170,13 @@ def main(cfg: Settings) -> None:
 
     run.finish(evaluator.network(), score="target_miou")  # the last model: picking the best would use the test masks
     accelerator.end_training()
+
+
+def check_sizes(cfg: Settings, run: Run) -> None:
+    of_the_source = cfg.source_image_size or cfg.image_size, cfg.source_batch_size
+    for size, batch_size in (of_the_source, (cfg.image_size, cfg.batch_size)):
+        shape = (cfg.channels, size, size) if isinstance(size, int) else (cfg.channels, *size)
+        run.check_sizes(lambda: Segmenter(["0", "1"], cfg.backbone, width=cfg.width), shape, batch_size)
 
 
 def what_d_sees(logits: Tensor, method: str) -> Tensor:

@@ -38,6 +38,8 @@ def assert_as_the_release_continued(name, folder=FOLDER):
     assert difference(now, expected) < difference(before, expected) / 20  # and two steps show
     for row, then in zip(training_rows("run"), training_rows(folder / "continued" / name), strict=True):
         for key, value in then.items():
+            if key.endswith(("extractor", "extractor_weights", "resizing", "generated_samples", "real_samples")):
+                continue  # config.json has these
             assert row[key] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-3, abs=1e-5)), key
 
 
@@ -144,3 +146,10 @@ def test_released_runs_compare():
     for key in ("fd_resnet18", "condition_accuracy", "target_accuracy", "source_accuracy"):
         assert f"eval/{key}, final" in table
     assert f"{metrics(FOLDER / 'runs' / 'train_dcgan')[-1]['eval/fd_resnet18']:.4g} at step 2" in table
+
+
+def test_a_released_run_keeps_the_default_number_of_samples_that_it_had():
+    shutil.copytree(FOLDER / "format_2_with_presets" / "runs" / "pix2pix", "run")
+    script = import_module("train_pix2pix")
+    counts = [parse_settings(script.Settings, script.PRESETS, each).eval_samples for each in ([], ["--output-dir=run"])]
+    assert counts == [1000, 2000]

@@ -159,7 +159,7 @@ def test_the_probe_is_judged_on_images_that_it_did_not_see():
     generator = torch.Generator().manual_seed(0)
     features, labels = torch.randn(200, 400, generator=generator), torch.randint(4, (200,), generator=generator)
     probe = LinearProbe(features, labels, 4)
-    assert probe.accuracy(features, labels) > 0.8 and probe.held_out_accuracy < 0.45
+    assert probe.is_right(features, labels).mean() > 0.8 and probe.held_out_accuracy < 0.45
 
 
 def test_grids_have_a_row_per_class_and_wandb_shows_the_names(colours, monkeypatch):
@@ -167,6 +167,6 @@ def test_grids_have_a_row_per_class_and_wandb_shows_the_names(colours, monkeypat
     train(train_cgan, f"{TINY} --data {colours} --eval-every 0 --wandb offline --output-dir run")
     grid = np.asarray(Image.open(Path("run/samples/generated-000004.png")))
     assert grid.shape[0] == 3 * 98 + 2
-    for column in (-10, -10 - 8 * 98):  # the last generated image, and the real one
+    for column in (-10, -10 - 7 * 98):  # the last generated image, and the first
         assert grid[50::98, column].tolist() == (255 * np.eye(3)).tolist()
     assert history(wandb_runs("run")[0])[-1]["samples/generated.caption"].endswith("Rows: red, vert clair, 青")

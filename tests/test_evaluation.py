@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import pickle
 import shutil
@@ -18,7 +19,7 @@ from equivalence import plain
 from gan_common import UserError
 from gan_common._internal.run_state import RunState, make_current
 from gan_common.data import load_images
-from gan_common.evaluation import check_copying, extractors, feature_distance, features, frechet, picture_grid
+from gan_common.evaluation import check_copying, feature_distance, features, frechet, picture_grid
 from gan_common.run import load_export
 from gan_common.trained import compare_runs
 from support import (
@@ -69,55 +70,40 @@ def test_the_plain_command_logs_calculate_metrics_fid_where_torchs_cache_has_inc
     )["frechet_inception_distance"]
     row = metrics("run")[-1]
     assert expected > 1 and row["eval/fid"] == pytest.approx(expected, rel=1e-5)
-    assert (row["eval/fid_generated_samples"], row["eval/fid_real_samples"]) == (7, 5)
+    assert "7 generated and 5 real" in config("run")["scores"]["eval/fid"]["about"]
     assert config("run/export/best")["score"]["value"] == row["eval/fd_resnet18"]
 
 
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(extractors, "_FID_SAMPLES_ON_A_CPU", 10**6)
-
-
-def as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(extractors, "_FID_SAMPLES_ON_A_CPU", 20)
-
-
-def test_one_command_gives_one_light_distance_and_one_best_model_on_any_machine(
-    pictures, quick_extractor, monkeypatch, capsys
-):
+def test_fid_changes_nothing_else_and_a_cpu_takes_it_last_from_all_the_samples(pictures, quick_extractor, capsys):
     flags = f"{SCORED} --data {pictures}"
     train(train_dcgan, f"{flags} --output-dir offline")
     assert capsys.readouterr().err == "Warning: There will be no FID. GitHub is out of reach.\n"
-    for seed, machine in enumerate((as_on_a_cpu, as_on_a_gpu)):
-        machine(monkeypatch)
-        train(train_dcgan, f"{flags} --inception-weights file --output-dir {machine.__name__}")
-        train(train_dcgan, f"{flags} --inception-weights file --output-dir {seed} --seed {seed}")
-        without_fid = [
-            {key: each for key, each in row.items() if not key.startswith("eval/fid")}
-            for row in training_rows(machine.__name__)
-        ]
-        assert without_fid == training_rows("offline")
-        assert_identical(load_export(f"{machine.__name__}/export/best").state_dict(), best("offline"))
-        assert [each.name for each in Path(machine.__name__, "export").glob("best*")] == ["best"]
-    counts = [[metrics(run)[-1][f"eval/fid_{side}_samples"] for side in ("generated", "real")] for run in "01"]
-    assert counts == [[20, 20], [70, 40]]
-    (row,) = csv.DictReader(io.StringIO(compare_runs(["0", "1"], ["eval/fid"], format="csv")[1]))
-    assert row["eval/fd_resnet18, final runs"] == "2" and "don't compare" not in capsys.readouterr().err
-    for run, count in {"0": "20 generated and 20", "1": "70 generated and 40"}.items():
-        assert float(row[f"eval/fid (from {count} real images), final mean"]) == metrics(run)[-1]["eval/fid"]
+    train(train_dcgan, f"{flags} --inception-weights file --output-dir run")
+    rows = training_rows("run")
+    assert [row["step"] for row in rows if row.pop("eval/fid", None)] == [4] and rows == training_rows("offline")
+    assert_identical(best("run"), best("offline"))
+    assert [each.name for each in Path("run/export").glob("best*")] == ["best"]
+    assert [config("run")["facts"]["fid"][f"{side}_samples"] for side in ("generated", "real")] == [70, 40]
+
+    train(train_dcgan, f"{flags} --inception-weights file --eval-samples 20 --output-dir fewer")
+    table = list(csv.DictReader(io.StringIO(compare_runs(["run", "fewer"], ["eval/fid"], format="csv")[1])))
+    for row, count in zip(table, ["70 generated and 40", "20 generated and 20"], strict=True):
+        logged = metrics(row["experiment"])[-1]["eval/fid"]
+        assert float(row[f"eval/fid (from {count} real images), final mean"]) == logged
 
 
 def best(run):
     return load_export(f"{run}/export/best").state_dict()
 
 
-def test_fid_keeps_its_counts_when_a_run_moves_to_another_device(pictures, quick_extractor, monkeypatch, capsys):
-    for run, machines in {"up": (as_on_a_cpu, as_on_a_gpu), "down": (as_on_a_gpu, as_on_a_cpu)}.items():
-        for steps, machine in zip((2, 4), machines, strict=True):
-            machine(monkeypatch)
-            train(train_dcgan, f"{SCORED} --data {pictures} --inception-weights f --steps {steps} --output-dir {run}")
-    counts = [[row.get("eval/fid_generated_samples") for row in metrics(run)[1::2]] for run in ("up", "down")]
-    assert counts == [[20, 20], [70, None]] and "eval/fd_resnet18" in metrics("down")[-1]
-    assert capsys.readouterr().err.count("no FID until the run is on a GPU again") == 1
+def test_fid_keeps_the_fewer_samples_that_an_earlier_release_took_on_a_cpu(pictures, quick_extractor):
+    flags = f"{SCORED} --data {pictures} --inception-weights f --output-dir run"
+    train(train_dcgan, f"{flags} --steps 2")
+    earlier = config("run")
+    earlier["facts"]["fid"] |= {"generated_samples": 20, "real_samples": 20}
+    Path("run/config.json").write_text(json.dumps(earlier))
+    train(train_dcgan, flags)
+    assert "20 generated and 20 real" in config("run")["scores"]["eval/fid"]["about"]
 
 
 def test_the_cache_of_features_removes_only_its_own_files(pictures, quick_extractor, monkeypatch):
@@ -223,7 +209,7 @@ def test_a_run_keeps_its_first_extractor_and_its_sample_counts(pictures, quick_e
     train(train_dcgan, f"{flags} --fid-features inception --inception-weights file")
     train(train_dcgan, f"{flags} --steps 6 --eval-every 0")
     train(train_dcgan, f"{flags} --steps 8 --inception-weights file")
-    assert metrics("run")[-1]["eval/extractor"] == "inception" and "eval/fd_resnet18" not in metrics("run")[-1]
+    assert "eval/fid" in metrics("run")[-1] and "eval/fd_resnet18" not in metrics("run")[-1]
     with pytest.raises(UserError, match="generated_samples was 70 and is 9"):
         train(train_dcgan, f"{flags} --steps 10 --eval-samples 9 --inception-weights file")
 

@@ -154,7 +154,7 @@ def test_class_names_match_across_unicode_forms_and_survive_any_bytes(capsys):
     write_images("mac", {f"{name}/{n}.png": 40 * n for name in names for n in range(2)})
     write_images("linux", {f"{name}/{n}.png": n for name in ("café", "new") for n in range(2)})
     train(train_cgan, f"{flags} --data mac --sample-every 1 --output-dir run")
-    labels = np.asarray(Image.open("run/samples/generated-000001.png"))[1:-1, : -(9 * 98 + 2)]
+    labels = np.asarray(Image.open("run/samples/generated-000001.png"))[1:-1, : -(8 * 98 + 2)]
     assert len({row.tobytes() for row in np.split(labels, 4)}) == 4
     assert len(TrainedModel("run").sample(2, classes=["café", names[3]])) == 2
     train(train_cgan, f"{flags} --data linux --init-from run")

@@ -28,7 +28,9 @@ from wandb_stand_in import history, records, values, wandb_runs
 
 
 def test_two_ranks_make_one_offline_run_with_config_metrics_and_pictures():
-    output = launch(DCGAN, f"{TINY} --eval-samples 8 --sample-every 2 --output-dir run", processes=2)
+    output = launch(
+        DCGAN, f"{TINY} --eval-samples 8 --sample-every 2 --wandb-pictures all --output-dir run", processes=2
+    )
     (wandb_run,) = wandb_runs("run")
     assert f"wandb sync {wandb_run}" in output
 

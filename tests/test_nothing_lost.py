@@ -162,7 +162,7 @@ def test_sample_counts_may_change_until_a_score_is_taken(pictures, quick_extract
         patch.setattr("gan_common.evaluation.frechet.feature_distance", lambda *_: torch.empty(2**60))
         train(train_dcgan, f"{flags} --eval-samples 30")
     train(train_dcgan, f"{flags} --eval-samples 8 --steps 5")
-    assert metrics("run")[-1]["eval/generated_samples"] == 8
+    assert config("run")["facts"]["evaluation"]["generated_samples"] == 8
 
 
 def test_evaluation_takes_no_more_at_once_than_the_layout_allows_and_gives_the_same(pictures, quick_extractor, float64):

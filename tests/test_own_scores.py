@@ -172,10 +172,9 @@ def test_the_distance_between_any_two_sets(form, quick_extractor, capsys):
     assert not capsys.readouterr().err
 
 
-def test_other_sizes_and_a_doubtful_range_are_said(quick_extractor, capsys):
-    frechet_distance(wide_images(0) / 255, wide_images(1)[..., :8])
-    warned = capsys.readouterr().err
-    assert "Images of 12 x 8 are scored against images of 8 x 8" in warned and "If they are in [0, 1]" in warned
+def test_other_sizes_are_said(quick_extractor, capsys):
+    frechet_distance(wide_images(0), wide_images(1)[..., :8])
+    assert "Images of 12 x 8 are scored against images of 8 x 8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("scale", "shift", "warning"), [(1 / 127.5, -1, False), (1 / 255, 0, True), (1.0, 0, True)])
@@ -214,10 +213,8 @@ def test_a_runs_distance_goes_through_its_network_and_pins_its_real_images(quick
     pairs = list(zip(wide_images(2), wide_images(0), strict=True))
     assert run(1, pairs) == pytest.approx(by_formula(wide_images(1, 20) // 2, wide_images(0)), rel=1e-5)
     assert run(2, pairs) == metrics("run")[0]["eval/photos/fd_resnet18"]
-    assert (metrics("run")[0]["eval/photos/generated_samples"], metrics("run")[0]["eval/photos/real_samples"]) == (
-        20,
-        70,
-    )
+    protocol = config("run")["facts"]["evaluation/photos"]
+    assert (protocol["generated_samples"], protocol["real_samples"]) == (20, 70)
     with pytest.raises(UserError, match="evaluation/photos: real_images was"):
         run(3, pairs[::-1])
 

@@ -198,7 +198,8 @@ def test_every_bundled_flower_is_credited():
 )
 def test_a_run_is_not_judged_by_its_own_backbone_unless_it_asks(case, flags, expected, is_warned, pictures, capsys):
     train_case(SCRIPTS[case], "run", pictures, f"{flags} --steps 1", extractor=small_extractor)
-    assert {value for key, value in metrics("run")[-1].items() if key.endswith("/extractor")} == {expected}
+    facts = config("run")["facts"]
+    assert {facts[topic]["extractor"] for topic in facts if topic.startswith("evaluation")} == {expected}
     assert ("will flatter it" in capsys.readouterr().err) == is_warned
 
 

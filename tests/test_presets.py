@@ -140,3 +140,8 @@ def test_a_command_starts_on_every_layout_that_it_is_shown_for(name, flags, most
         data = f"--source {pictures} --target {pictures}/c --image-size 14"
     with pytest.raises(Dealt):
         train(importlib.import_module(name), f"{flags} {data} --eval-every 0 --wandb disabled")
+
+
+@pytest.mark.parametrize(("data", "flips"), [("flowers-sample", True), ("mnist-sample", False)])
+def test_a_preset_that_is_picked_says_if_it_flips(data, flips, capsys):
+    assert parse(train_dcgan, f"--data {data}").flip == flips == ("--no-flip" in capsys.readouterr().out)

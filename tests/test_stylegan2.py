@@ -224,3 +224,40 @@ def test_the_blur_has_true_first_and_second_derivatives(float64):
     for padding in (1, 2):
         assert torch.autograd.gradcheck(blur, (features, padding))
         assert torch.autograd.gradgradcheck(blur, (features, padding))
+
+
+def test_a_file_brings_the_groups_that_its_discriminator_learnt_on():
+    write_their_file("nvidia")
+    settings = parse("--init-from theirs.pt")
+    assert (settings.norm_group, settings.batch_size, settings.clamp) == (4, 32, 0)
+    theirs = torch.load("theirs.pt", weights_only=False)
+    torch.save(theirs | {"clamp": torch.tensor(256.0), "group": torch.tensor(8)}, "noted.pt")
+    settings = parse("--init-from noted.pt")
+    assert (settings.norm_group, settings.batch_size, settings.clamp) == (8, 64, 256)
+
+
+def test_a_clamp_that_matters_is_not_guessed():
+    write_their_file("nvidia")
+    theirs = torch.load("theirs.pt", weights_only=False)
+    theirs["G_ema"]["synthesis.b8.conv1.bias"] += 1000
+    torch.save(theirs, "theirs.pt")
+    with pytest.raises(UserError, match="--clamp 256 if"):
+        parse("--init-from theirs.pt")
+    assert [parse(f"--init-from theirs.pt --clamp {each}").clamp for each in (0, 256)] == [0, 256]
+
+
+def test_a_stylegan3_is_refused_although_its_discriminator_fits():
+    write_their_file("nvidia")
+    generator = {"mapping.fc0.weight": torch.ones(4, 4), "synthesis.L0_36_4.weight": torch.ones(4, 4, 3, 3)}
+    torch.save({"G_ema": generator, "D": torch.load("theirs.pt", weights_only=False)["D"]}, "theirs.pt")
+    with pytest.raises(UserError, match="StyleGAN3"):
+        parse("--init-from theirs.pt")
+
+
+def test_styles_and_the_summed_image_stay_in_float32():
+    G, z, styles = StyleGAN2Generator(16, 3, 2, 8).eval(), torch.randn(2, 8), []
+    G.blocks["8"].register_forward_pre_hook(lambda block, inputs: styles.append(inputs[2]))
+    G(z)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert G(z).dtype == torch.float32
+    assert torch.equal(*styles)

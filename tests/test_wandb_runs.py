@@ -45,7 +45,7 @@ def launch_toy(mode, ends=None, at=None, **settings):
         for batch in t.batches():
             for player in (t.D, t.G):
                 t.play(player, batch, lambda micro: t.D(t.G(micro.z)).mean())
-            t.run.log({"samples/dot": Image.new("L", (1, 1), t.run.step_number)})
+            t.run.log({"samples/dot": Image.new("L", (1, 1), t.run.step_number)}, shows_data=False)
             if (ends, at) == ("failing", t.run.step_number):
                 raise UserError("Something is wrong.")
             if (ends, at) == ("stopping", t.run.step_number):

@@ -159,7 +159,7 @@ class AdaptationEvaluator(BaseEvaluator):
         if len(shown) < len(classes):
             domain += f", among the {len(shown)} most confused of {len(classes):,} classes"
         picture = confusion_picture(counts, [classes[each] for each in shown], domain)
-        self.show("confusion", picture)
+        self.show("confusion", picture, shows_data=False)
 
     def _log_each_class(self, key: str, values: dict[int, float]) -> None:
         classes = self._domains.classes
@@ -208,7 +208,7 @@ class AdaptationEvaluator(BaseEvaluator):
             about = "the Frechet distance between the sources and the target, in the classifier's own features"
             self.report("domain_distance", distance, better=None, about=about)
             if math.isfinite(distance):
-                self.show("features", feature_picture(source, target))
+                self.show("features", feature_picture(source, target), shows_data=False)
 
 
 def _remedies(settings: dict[str, Any]) -> list[str]:

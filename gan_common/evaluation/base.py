@@ -85,14 +85,15 @@ class BaseEvaluator:
     def measure(self) -> None:
         """For a subclass to write: take scores, and pass them to `report` and `log`."""
 
-    def show(self, key: str, picture: Image.Image) -> None:
+    def show(self, key: str, picture: Image.Image, *, shows_data: bool = True) -> None:
         """Log a picture as `samples/<key>`, or `samples/<key>_<name>`.
 
         Args:
             key: Such as "generated".
             picture: Such as `picture_grid` gives.
+            shows_data: As for `Run.log`.
         """
-        self.run.log({f"samples/{key}_{self.name}" if self.name else f"samples/{key}": picture})
+        self.run.log({f"samples/{key}_{self.name}" if self.name else f"samples/{key}": picture}, shows_data=shows_data)
 
     def report(self, key: str, value: float | Tensor, **options: Any) -> None:
         """Report a score as `eval/<key>`, or `eval/<name>/<key>`.

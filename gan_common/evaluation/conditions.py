@@ -29,6 +29,7 @@ def conditional_grid(
 ) -> Image.Image:
     """A row for each class, or for the embeddings of a few images. Every row has the same noise.
 
+    An embedding's row begins with the real image that it belongs to.
     `make_images` takes a list with the generator's arguments for each image.
     """
     by_class = conditions.ndim == 1
@@ -40,11 +41,10 @@ def conditional_grid(
         [*(each[column] for each in noise), np.array(conditions[row])] for row in rows for column in range(_COLUMNS)
     ]
     generated = make_images(inputs).float().unflatten(0, (len(rows), _COLUMNS))
-    real = torch.tensor(data.images[rows]) / 127.5 - 1
-    grid = picture_grid(torch.cat([real[:, None], generated], dim=1).flatten(0, 1), _COLUMNS + 1, enlarge=True)
-    caption = "The first column is real, and the others are generated for its " + (
-        "class." if by_class else "embedding."
-    )
+    if not by_class:
+        generated = torch.cat([torch.tensor(data.images[rows])[:, None] / 127.5 - 1, generated], dim=1)
+    grid = picture_grid(generated.flatten(0, 1), generated.shape[1], enlarge=True)
+    caption = "Each row is generated for " + ("one class." if by_class else "the embedding of its first, real image.")
     if by_class and len(rows) < len(distinct):
         caption += f" These are the first {len(rows)} of {len(distinct)} classes."
     if data.captions:
@@ -69,11 +69,13 @@ class LinearProbe:
         gram = features.T @ features
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
         self._weights = torch.linalg.solve(gram, features.T @ targets)
-        self.held_out_accuracy = self.accuracy(real[held_out], labels[held_out])
+        self.held_out_accuracy = self.is_right(real[held_out], labels[held_out]).mean().item()
+        self.known_classes = self._prior > 0
 
-    def accuracy(self, features: Tensor, labels: Tensor) -> float:
+    def is_right(self, features: Tensor, labels: Tensor) -> Tensor:
+        """1 or 0 for each row."""
         guesses = ((features - self._centre) @ self._weights + self._prior).argmax(1)
-        return (guesses == labels).double().mean().item()
+        return (guesses == labels).double()
 
 
 def _with_row_names(grid: Image.Image, names: list[str]) -> Image.Image:

@@ -31,9 +31,7 @@ from gan_common.models.backbones import DinoFeatures, ResNetFeatures
 _RESNET_SMALLEST_INPUT = 64
 _DINO_PATCH, _DINO_FEWEST_PATCHES, _DINO_MOST_PATCHES = 14, 5, 16  # along the shorter side
 _SECONDS_OF_SILENCE = 30  # after which a download is given up
-
-# Inception takes a minute or more for these on one thread.
-_FID_SAMPLES_ON_A_CPU = 256
+_INCEPTION_ROWS_ON_A_CPU = 4  # whose activations stay in its cache
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,12 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
         raise UserError(f"Can't load Inception's weights from {source} ({first_line(error)}). {remedy}") from error
     resizing = "bilinear to 299 px, as in TensorFlow 1"
     head = network.fc.weight.detach().float().cpu()
-    return Extractor("inception", "eval/fid", resizing, _digest(network), lambda pixels: network(pixels)[0], head)
+
+    def features(pixels: Tensor) -> Tensor:
+        pieces = pixels.split(_INCEPTION_ROWS_ON_A_CPU) if device.type == "cpu" else [pixels]
+        return torch.cat([network(each)[0] for each in pieces])
+
+    return Extractor("inception", "eval/fid", resizing, _digest(network), features, head)
 
 
 def _download(url: str, new_file: Path) -> dict[str, Tensor]:
@@ -177,10 +180,6 @@ def main_extractor_name(asked: str, earlier: str | None, *, trains_against_resne
 def refuse_unused_weights(asked: str, inception_weights: str | None) -> None:
     if inception_weights and asked not in ("auto", "inception"):
         raise UserError(f"--inception-weights is of no use with --fid-features {asked}. Leave one of them out.")
-
-
-def affordable_for_fid(count: int, device: torch.device) -> int:
-    return min(count, _FID_SAMPLES_ON_A_CPU) if device.type == "cpu" else count
 
 
 def inception_if_available(load: Callable[[str], Extractor]) -> Extractor | None:

@@ -54,20 +54,29 @@ class Images:
         rows = fixed_subset(len(self.items), min(count, self.chunks.count))
         return Images(self.items, rows, self.through, self.device)
 
+    def first_pixels(self, most_rows: int = CHUNK) -> Tensor:
+        """The first chunk as uint8."""
+        return to_uint8(self._first_images(most_rows))
+
+    def check_range(self, *, may_be_bright: bool = False) -> None:
+        """Refuse floats that are in another range than [-1, 1], going by the first chunk."""
+        if isinstance(self.items, ImageSet) or not (images := self._first_images()).is_floating_point():
+            return
+        low, high = (float(each) for each in images.aminmax())
+        problem = f"Images to score must be uint8 or in [-1, 1], and these run from {low:.2f} to {high:.2f}."
+        if max(-low, high) > _BEYOND_THE_RANGE:
+            raise UserError(f"{problem} Undo their normalisation in a function, and pass it as through=.")
+        if low >= 0 and not may_be_bright:
+            raise UserError(
+                f"{problem}\nIf they are in [0, 1], pass 2 * images - 1, or through=lambda images: 2 * images - 1. "
+                "If they are in [-1, 1] and all bright, pass them as uint8."
+            )
+
     @torch.no_grad()
-    def first_pixels(self, *, are_generated: bool, most_rows: int = CHUNK) -> Tensor:
-        """The first chunk as uint8. Stored images in another range than [-1, 1] are reported."""
+    def _first_images(self, most_rows: int = CHUNK) -> Tensor:
         with repeatable(self.device, "chunk", 0):
             rows = min(self.chunks.count, CHUNK)
-            images = in_pieces(self._images, self.chunks.read(0), rows, most_rows, ("chunk", 0))
-        if images.is_floating_point() and not (are_generated or isinstance(self.items, ImageSet)):
-            low, high = (float(each) for each in images.aminmax())
-            advice = f"Images to score must be uint8 or in [-1, 1], and these run from {low:.2f} to {high:.2f}."
-            if max(-low, high) > _BEYOND_THE_RANGE:
-                raise UserError(f"{advice} Undo their normalisation in a function, and pass it as through=.")
-            if low >= 0:
-                warn(f"{advice} If they are in [0, 1], pass through=lambda images: 2 * images - 1.", once=True)
-        return to_uint8(images)
+            return in_pieces(self._images, self.chunks.read(0), rows, most_rows, ("chunk", 0))
 
     def features(self, sharing: Sharing, extractor: Extractor) -> Tensor:
         """Every process calls it, and the main one gets the features."""

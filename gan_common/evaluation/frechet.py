@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_memory
-from gan_common._internal.messages import UserError, warn
+from gan_common._internal.messages import UserError, say, warn
 from gan_common._internal.processes import on_main, require_agreement
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import (
     Extractor,
-    affordable_for_fid,
     fetch_extractor,
     inception_if_available,
     load_extractor,
@@ -24,13 +23,14 @@ from gan_common.evaluation.extractors import (
 )
 from gan_common.evaluation.features import Images
 from gan_common.evaluation.inputs import FixedInputs
-from gan_common.evaluation.metrics import feature_distance
+from gan_common.evaluation.metrics import feature_distance, precision_and_recall, variety
 from gan_common.evaluation.validation import Sharing, fixed_subset
 from gan_common.run import Run, option
 from gan_common.storage.checkpoints import state_digest
 
 Features = Literal["auto", "inception", "resnet18", "dinov2"]
 
+_COLLAPSED = 0.35  # as a `variety`
 _DARK, _FAR_OUTSIDE = 64, 32  # a pixel's value, and a generator's
 _BYTES_PER_FEATURE = 12  # as float32, and again as float64 for the covariance
 
@@ -43,7 +43,7 @@ class EvalSettings:
     """Steps between grids of samples; 0 for none."""
     eval_every: int = option(500)
     """Steps between scores; 0 for none."""
-    eval_samples: Annotated[int, Limits(2)] = option(2000)
+    eval_samples: Annotated[int, Limits(2)] = option(1000)
     """Generated images per score. Scores compare only at equal counts; papers use 50,000."""
     eval_real_samples: Annotated[int, Limits(2)] | None = option(None)
     """Real images per score, up to all there are. By default, as many as are generated."""
@@ -102,7 +102,8 @@ class FrechetScore:
     and the counts, so that a run can't continue with scores that would not compare.
 
     With `--fid-features auto` the distance is the light one, and FID is logged beside it where Inception can be had.
-    Not every machine has that FID, so it is never returned and chooses no model.
+    Not every machine has that FID, and a CPU takes it in the last step only, so it is never returned and chooses no
+    model. Precision, recall and variety are logged in the features of the distance that is returned.
 
     Args:
         settings: The extractor and the counts. With an `eval_every` of 0, nothing is fetched or scored.
@@ -151,9 +152,7 @@ class FrechetScore:
             count: How many, up to 64.
         """
         real = self._real
-        return Images(real.items, fixed_subset(len(real.items), count), real.through, real.device).first_pixels(
-            are_generated=False
-        )
+        return Images(real.items, fixed_subset(len(real.items), count), real.through, real.device).first_pixels()
 
     def report(
         self, images: Any, *, through: Callable[[Any], Tensor] | None = None, keep_best: nn.Module | None = None
@@ -174,25 +173,35 @@ class FrechetScore:
             count = scored.chunks.count
             _require_two(count)
             if through is None:
-                scored.first_pixels(are_generated=False)  # checks their range
+                scored.check_range(may_be_bright=True)  # an untrained generator's may be, and `_judge_range` warns
             if self._main:
                 result = self._main.report(scored, prefix, keep_best)
                 _compare_sizes(scored, self._real)
                 _judge_range(scored, self._some_real)
-                protocol = self._main.extractor.protocol(count, len(self.real_rows))
-                run.log({f"eval/{prefix}{key}": each for key, each in protocol.items()})
-            if self._fid:
-                earlier = run.pinned(self._fid.topic)
-                count = earlier.get("generated_samples") or affordable_for_fid(count, scored.device)
+                if run.accelerator.is_main_process and math.isfinite(result.value):
+                    self._log_coverage(result)
+            if self._fid and (scored.device.type != "cpu" or run.step_number == run.settings.steps):
+                count = run.pinned(self._fid.topic).get("generated_samples", count)
                 self._fid.report(scored.at_most(count), prefix, keep_best=None)
-                protocol = run.pinned(self._fid.topic)
-                run.log({f"eval/{prefix}fid_{key}": protocol[key] for key in ("generated_samples", "real_samples")})
         return result
+
+    def _log_coverage(self, result: FrechetResult) -> None:
+        """A distance alone does not tell bad images from a few good ones."""
+        found = precision_and_recall(result.features, result.real_features, self._real.device)
+        found["variety"] = variety(result.features, result.real_features)
+        self._run.log({f"eval/{self._prefix}{key}": each for key, each in found.items()})
+        if found["variety"] < _COLLAPSED:
+            say(
+                f"At step {self._run.step_number} the samples are nearly all alike, with {found['variety']:.0%} of the "
+                "real images' variety. That is usual at the very start.\nIf it lasts, the generator has collapsed: try "
+                "a lower learning rate for it, or a higher one for the discriminator."
+            )
 
     def _prepare(self, generated_samples: int | None) -> None:
         run, settings, real = self._run, self._settings, self._real.items
         _require_two(len(real))
-        self._some_real = self._real.first_pixels(are_generated=False)
+        self._real.check_range()
+        self._some_real = self._real.first_pixels()
         # Reading a whole dataset would take as long as scoring it, so its first chunk stands for it.
         content = real.fingerprint if isinstance(real, ImageSet) else state_digest([len(real), self._some_real])[:32]
         topic = f"evaluation/{self.name}".removesuffix("/")
@@ -213,20 +222,18 @@ class FrechetScore:
             self._fid = self._fid_if_possible(content)
 
     def _fid_if_possible(self, real_digest: str) -> _Distance | None:
-        """It keeps the counts of its first score, on whichever device the run continues."""
+        """It keeps the counts of its first score, which an earlier release made smaller on a CPU."""
         topic, device = f"fid/{self.name}".removesuffix("/"), self._real.device
         earlier = self._run.pinned(topic)
-        most = max(earlier.get("generated_samples", 0), earlier.get("real_samples", 0))
-        if affordable_for_fid(most, device) < most:
-            warn(f"There will be no FID until the run is on a GPU again, since it takes {most:,} images.", once=True)
-            return None
         if self._settings.inception_weights:
             extractor = fetch_extractor(self._load, "inception")
         elif available := inception_if_available(self._load):
             extractor = available
         else:
             return None
-        real = self._real.at_most(earlier.get("real_samples") or affordable_for_fid(len(self.real_rows), device))
+        if device.type == "cpu" and not self.name:
+            say("A CPU takes FID at the last step only, which needs some minutes. --fid-features can leave it out.")
+        real = self._real.at_most(earlier.get("real_samples", len(self.real_rows)))
         fid = _Distance(self._run, topic, extractor, real, real_digest)
         if earlier:
             fid.pin(earlier["generated_samples"])
@@ -240,6 +247,7 @@ def frechet_distance(
     first: Any,
     second: Any,
     *,
+    through: Callable[[Any], Tensor] | None = None,
     features: Features = "auto",
     inception_weights: str | None = None,
     accelerator: Accelerator | None = None,
@@ -249,6 +257,7 @@ def frechet_distance(
     Args:
         first: Any kind of set that `FrechetScore` takes as `real`.
         second: The other set.
+        through: A function from a collated chunk of either set to its images, where they need picking or rescaling.
         features: "inception" for FID, "resnet18" or "dinov2". "auto" is ResNet-18, or Inception if its file is given.
         inception_weights: A file with torch-fidelity's Inception weights, in place of its download.
         accelerator: Whose device and processes to use. By default, a new `Accelerator()`.
@@ -256,9 +265,9 @@ def frechet_distance(
     accelerator = accelerator or Accelerator()
     device = accelerator.device
     _require_two(min(len(first), len(second)))
-    sets = [Images(each, fixed_subset(len(each), len(each)), None, device) for each in (first, second)]
+    sets = [Images(each, fixed_subset(len(each), len(each)), through, device) for each in (first, second)]
     for each in sets:
-        each.first_pixels(are_generated=False)  # checks their range
+        each.check_range()
     _compare_sizes(*sets)
     refuse_unused_weights(features, inception_weights)
     name = "inception" if inception_weights else main_extractor_name(features, None, trains_against_resnet=False)
@@ -288,7 +297,7 @@ def _require_two(count: int) -> None:
 
 def _judge_range(generated: Images, real_pixels: Tensor) -> None:
     lacks_darks = 0 <= generated.low < math.inf and real_pixels.min() < _DARK
-    if generated.through and (lacks_darks or _FAR_OUTSIDE < generated.high < math.inf):
+    if lacks_darks or _FAR_OUTSIDE < generated.high < math.inf:
         warn(
             "The generated images are read as being in [-1, 1], but they are never below 0, or far above 1. If they "
             "are in another range, rescale them.",

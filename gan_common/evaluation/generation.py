@@ -1,5 +1,6 @@
 """Looking at a generator while it trains, without touching the training. It is built on public names alone."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -69,7 +70,8 @@ class Evaluator(BaseEvaluator):
             grid = conditional_grid(make_images, self._inputs(_IN_A_GRID).chunk(0), self._data, self._conditions)
         else:
             grid = picture_grid(make_images(self._inputs(_IN_A_GRID, conditions=self._conditions)), enlarge=True)
-        self.show("generated", grid)
+        has_embeddings = self._conditions is not None and self._conditions.ndim > 1  # each stands for one real image
+        self.show("generated", grid, shows_data=has_embeddings)
 
     def measure(self) -> None:
         """Report the Frechet distance, copying and how well conditions are obeyed. Keep the best generator."""
@@ -91,5 +93,19 @@ class Evaluator(BaseEvaluator):
             self._probe = LinearProbe(result.real_features, real_labels, int(labels.max()) + 1)
         # Any array with a row for each image is shuffled as the conditions were.
         asked = torch.cat([chunk[-1] for chunk in self._inputs(len(result.features), conditions=labels)]).cpu()
-        self.report("condition_accuracy", self._probe.accuracy(result.features, asked), better="higher")
+        is_right = self._probe.is_right(result.features, asked)
+        self.report("condition_accuracy", is_right.mean(), better="higher")
         self.report("probe_accuracy", self._probe.held_out_accuracy, better=None)
+
+        # The mean hides a rare class that has failed.
+        known = self._probe.known_classes
+        counts = asked.bincount(minlength=len(known)) * known
+        if counts.any():
+            accuracies = (asked.bincount(is_right, len(known)) / counts).where(counts > 0, math.inf)
+            worst = int(accuracies.argmin())
+            name = (self._data.classes or range(len(known)))[worst]
+            about = f"of the class {name!r}, from {int(counts[worst]):,} sample(s)"
+            if unjudged := int((counts == 0).sum()):
+                about += f"; {unjudged:,} class(es) are too rare to be judged with these --eval-samples"
+            self.report("worst_class_accuracy", accuracies[worst], better="higher", about=about)
+            self.log({"worst_class": str(name)})

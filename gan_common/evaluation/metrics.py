@@ -12,6 +12,7 @@ from gan_common.evaluation.extractors import Extractor
 
 FEWEST_FOR_ALL_SCORES = 10  # the Inception Score is a mean over ten splits
 _KID_SUBSET = 1000
+_NEIGHBOURS = 3
 _DISTANCE_ROWS_AT_ONCE = 1000  # 50,000 x 50,000 distances would take 10 GB
 
 
@@ -32,24 +33,39 @@ def feature_distance(first: Tensor, second: Tensor) -> float:
         return fid_statistics_to_metric(*statistics, verbose=False)[KEY_METRIC_FID]
 
 
-def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: torch.device) -> dict[str, float]:
-    """Through torch-fidelity, with its defaults. Only Inception's features get the names fid, kid and so on."""
-    from torch_fidelity.metric_isc import isc_features_to_metric
-    from torch_fidelity.metric_kid import kid_features_to_metric
+def precision_and_recall(generated: Tensor, real: Tensor, device: torch.device) -> dict[str, float]:
+    """Of Kynkaanniemi et al. 2019, by torch-fidelity. Empty if either side has too few images to have neighbours."""
     from torch_fidelity.metric_prc import prc_features_to_metric
 
-    subset = min(_KID_SUBSET, len(generated), len(real))
-    with waiting("Taking the kernel distance, precision and recall"), scoring_threads(), without_tf32():
-        kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
-        isc = {} if extractor.head is None else isc_features_to_metric(generated @ extractor.head.T)
+    if min(len(generated), len(real)) <= _NEIGHBOURS:
+        return {}
+    with waiting("Taking precision and recall"), scoring_threads(), without_tf32():
         # The distances between all pairs are nearly all the work, and the one part that torch-fidelity can do on a GPU.
-        prc = prc_features_to_metric(
+        found = prc_features_to_metric(
             generated.to(device),
             real.to(device),
+            prc_neighborhood=_NEIGHBOURS,
             save_cpu_ram=True,
             prc_batch_size=_DISTANCE_ROWS_AT_ONCE,
             verbose=False,
         )
+    return {"precision": found["precision"], "recall": found["recall"]}
+
+
+def variety(generated: Tensor, real: Tensor) -> float:
+    """How far the generated features spread about their mean, as a share of how far the real ones do."""
+    return (generated.double().var(0).sum() / real.double().var(0).sum()).sqrt().item()
+
+
+def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: torch.device) -> dict[str, float]:
+    """Through torch-fidelity, with its defaults. Only Inception's features get the names fid, kid and so on."""
+    from torch_fidelity.metric_isc import isc_features_to_metric
+    from torch_fidelity.metric_kid import kid_features_to_metric
+
+    subset = min(_KID_SUBSET, len(generated), len(real))
+    with waiting("Taking the kernel distance"), scoring_threads(), without_tf32():
+        kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
+        isc = {} if extractor.head is None else isc_features_to_metric(generated @ extractor.head.T)
     kernel, classes = ("kid", "inception_score")
     if extractor.name != "inception":
         kernel, classes = extractor.key.replace("eval/fd_", "kd_"), f"class_score_{extractor.name}"
@@ -58,6 +74,5 @@ def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: to
         kernel: kid["kernel_inception_distance_mean"],
         f"{kernel}_std": kid["kernel_inception_distance_std"],
         **({classes: isc["inception_score_mean"], f"{classes}_std": isc["inception_score_std"]} if isc else {}),
-        "precision": prc["precision"],
-        "recall": prc["recall"],
+        **precision_and_recall(generated, real, device),
     }

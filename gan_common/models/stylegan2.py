@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -99,11 +100,12 @@ class StyleGAN2Generator(Rebuildable):
 
     def _map(self, z: Tensor, code: Tensor | None) -> Tensor:
         first, *others = self.mapping
-        hidden = first(unit_scale(z))
-        if code is not None:  # the same as giving the first layer z and the condition side by side
-            hidden = hidden + code
-        for layer in others:
-            hidden = layer(GAIN * F.leaky_relu(hidden, SLOPE))
+        with _full_precision(z):
+            hidden = first(unit_scale(z.to(self.constant.dtype)))
+            if code is not None:  # the same as giving the first layer z and the condition side by side
+                hidden = hidden + code
+            for layer in others:
+                hidden = layer(GAIN * F.leaky_relu(hidden, SLOPE))
         return GAIN * F.leaky_relu(hidden, SLOPE)
 
     def _mix(self, styles: Tensor, second: Tensor) -> Tensor:
@@ -207,8 +209,9 @@ class _GeneratorBlock(nn.Module):
         if self.up is not None:
             features = self.up(features, styles[:, 0])
         features = self.convolution(features, styles[:, -2])
-        detail = self.to_image(features, styles[:, -1])
-        return features, detail if image is None else self.blur.doubled(image) + detail
+        detail = self.to_image(features, styles[:, -1]).to(styles.dtype)
+        with _full_precision(detail):
+            return features, detail if image is None else self.blur.doubled(image) + detail
 
 
 class _DiscriminatorBlock(nn.Module):
@@ -245,10 +248,11 @@ class _StyledConvolution(nn.Module):
         self.noise, self.blur, self._clamp = GaussianNoise(), _Blur() if doubles else None, clamp
 
     def forward(self, features: Tensor, style: Tensor) -> Tensor:
-        weight, modulation = _equalised(self.weight), self.style(style).to(self.weight.dtype)
-        # Demodulation cancels any common factor, so this one changes nothing. It keeps fp16 from overflowing.
-        modulation = modulation / modulation.detach().abs().amax(1, keepdim=True)
-        variance = F.linear(modulation.square(), weight.square().sum((2, 3))).to(weight.dtype)
+        with _full_precision(style):
+            weight, modulation = _equalised(self.weight), self.style(style)
+            # Demodulation cancels any common factor, so this one changes nothing. It keeps fp16 from overflowing.
+            modulation = modulation / modulation.detach().abs().amax(1, keepdim=True)
+            variance = F.linear(modulation.square(), weight.square().sum((2, 3)))
         features = features * _per_channel(modulation, features)
         if self.blur is None:
             features = F.conv2d(features, weight, padding=1)
@@ -274,7 +278,8 @@ class _ToImage(nn.Module):
         self._clamp = clamp
 
     def forward(self, features: Tensor, style: Tensor) -> Tensor:
-        weights = _equalised(self.weight) * self.style(style)[:, None]  # for each sample
+        with _full_precision(style):
+            weights = _equalised(self.weight) * self.style(style)[:, None]  # for each sample
         pixels = features.flatten(2).mT @ weights.mT + self.bias
         return _clamped(pixels.mT.unflatten(2, features.shape[2:]), self._clamp)
 
@@ -345,6 +350,12 @@ class _Filter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Filter.apply(gradient, *ctx.saved_tensors, 3 - ctx.padding), None, None
+
+
+def _full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """Styles and the summed image are small, and published networks computed them without mixed precision."""
+    device = like.device.type  # torch.export can't save a block that turns off what is off already
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _equalised(weight: Tensor, gain: float = 1.0) -> Tensor:

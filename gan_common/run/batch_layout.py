@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from gan_common._internal.machine import require_memory
+from gan_common._internal.machine import require_memory, require_room_for_a_batch
 from gan_common._internal.messages import UserError, say
 from gan_common._internal.private_names import BatchNorm, tree_leaves
 from gan_common.settings.fields import RunSettings
@@ -16,21 +16,12 @@ from gan_common.training.layout import Layout, group_for_sources, pieces_for
 from gan_common.training.turns import INFERENCE_ROWS_PER_TRAINING_ROW, Turns
 
 _BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
-_BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices and noise
 
 
 def inference_rows(settings: RunSettings, accelerator: Accelerator, group: int = 1) -> int:
     """How many samples can be evaluated at once in about the memory that training takes."""
     groups = math.ceil(settings.batch_size / (group * (_pieces(settings, group) or _shares(settings, accelerator))))
     return INFERENCE_ROWS_PER_TRAINING_ROW * groups * group
-
-
-def require_a_possible_batch(settings: RunSettings, accelerator: Accelerator, values_per_sample: int = 0) -> None:
-    what, fix = f"A batch of {settings.batch_size:,}", "Use a smaller --batch-size."
-    require_memory(settings.batch_size * _BYTES_PER_SAMPLE, what, fix)
-    require_memory(
-        4 * values_per_sample * settings.batch_size / accelerator.num_processes, what, fix, accelerator.device
-    )
 
 
 def require_possible_networks(settings: RunSettings, accelerator: Accelerator, build: Callable[[], Any]) -> None:
@@ -64,6 +55,7 @@ def choose_layout(settings: RunSettings, accelerator: Accelerator, turns: Turns,
         settings.norm_group,
     )
     for size in batch_sizes:
+        require_room_for_a_batch(size)
         layout.rows(size)  # refuses one that does not divide
     grouping.begin(layout, accelerator.device)
     grouping.is_compiled = settings.compile

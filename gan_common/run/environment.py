@@ -1,11 +1,9 @@
-"""What a run was made with: its code, the versions of its libraries, and the machine."""
+"""What a run was made with: the versions of its libraries, and the machine."""
 
 import os
 import platform
 import shutil
 import subprocess
-import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -17,12 +15,10 @@ import torch
 from gan_common._internal.files import cache_folder
 from gan_common._internal.machine import best_low_precision, cores, nvidia_gpus, require_kernels, why_no_gpu
 from gan_common._internal.messages import first_line
-from gan_common._internal.notebook import is_in_a_cell
 from gan_common._internal.private_names import cpu_has_bf16
-from gan_common.models.backbones import DinoFeatures
+from gan_common.models.backbones import DinoFeatures, cached_weights
 from gan_common.run.wandb_log import chosen_mode, is_logged_in
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGES = (
     "gan-common", "torch", "torchvision", "accelerate", "datasets", "huggingface-hub", "torch-fidelity", "wandb",
     "numpy", "pillow",
@@ -36,36 +32,6 @@ _VARIABLES = (
     "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS", "TORCH_HOME", "WANDB_MODE",
     "WANDB_RESUME", "WANDB_RUN_ID", "WORLD_SIZE",
 )  # fmt: skip
-
-
-def running_script(settings: object) -> Path:
-    """A notebook runs the script that it imported its settings from, or else is the script, and has no file."""
-    if not is_in_a_cell():
-        return Path(sys.argv[0]).absolute()
-    module = sys.modules.get(type(settings).__module__)
-    file = getattr(module, "__file__", None) if hasattr(module, "main") else None
-    return Path(file or "notebook").absolute()
-
-
-def code_files(script: Path) -> dict[Path, bytes]:
-    """The script and the modules that it has imported from its own folder or below, by their paths from there."""
-    if not script.is_file():
-        return {}
-    folder = script.resolve().parent
-    files = {Path(script.name): script.read_bytes()}
-    for name, module in list(sys.modules.items()):
-        location = getattr(module, "__dict__", {}).get("__file__") or ""
-        if not location.endswith(".py") or name.partition(".")[0] == "gan_common" or _in_an_environment(location):
-            continue
-        file = Path(location).resolve()
-        if file.is_file() and file.is_relative_to(folder):
-            files[file.relative_to(folder)] = file.read_bytes()
-    return files
-
-
-def _in_an_environment(file: str) -> bool:
-    """A script in a home folder may have a whole Python below it."""
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY + os.sep)
 
 
 def versions() -> dict[str, str]:
@@ -128,7 +94,7 @@ def _devices() -> Facts:
 
 
 def _caches() -> Facts:
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
     for name in ("images", "features"):
         folder = cache_folder(name)
@@ -137,8 +103,7 @@ def _caches() -> Facts:
         yield name, f"{folder}: {used / 1e9:.1f} GB used, {shutil.disk_usage(folder).free / 1e9:.0f} GB free{access}"
     yield "the Hub's", constants.HF_HUB_CACHE
     for name, repository in {"ResNet-18": "timm/resnet18.a1_in1k", "DINOv2": DinoFeatures.REPOSITORY}.items():
-        file = try_to_load_from_cache(repository, "model.safetensors")
-        yield f"{name}'s weights", "downloaded" if isinstance(file, str) else "not downloaded"
+        yield f"{name}'s weights", "downloaded" if cached_weights(repository) else "not downloaded"
     inception = Path(torch.hub.get_dir(), "checkpoints").glob("weights-inception-*.pth")
     yield "Inception's weights", next(inception, "not downloaded")
 

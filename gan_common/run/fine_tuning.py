@@ -1,6 +1,6 @@
 """Starting from weights that were trained elsewhere, and keeping chosen layers as they are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,13 +14,13 @@ from gan_common.data import matching_name
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.models import StyleGAN2Discriminator, StyleGAN2Generator
 from gan_common.models.parts import ClassCode, EmbeddingCode, Modulation
-from gan_common.run.environment import running_script
+from gan_common.run.code import running_script
 from gan_common.run.run import Run
 from gan_common.settings.command_line import flags_for
 from gan_common.settings.fields import location, split_settings
 from gan_common.storage.checkpoints import packed_digest
 from gan_common.storage.saved_weights import SavedWeights, plain_key, read_weights
-from gan_common.storage.stylegan2_files import from_other_code, sizes_of
+from gan_common.storage.stylegan2_files import NVIDIAS_CLAMP, from_other_code, reaches_the_clamp, sizes_of
 from gan_common.training.spectral import refit_spectral_norms, spectral_norms
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl")
@@ -79,17 +79,29 @@ def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> No
     _freeze(settings.freeze, networks)
 
 
-def stylegan2_sizes(settings: FineTuneSettings) -> dict[str, Any]:
+def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> dict[str, Any]:
     """The settings that build the StyleGAN2 of `--init-from`, read from its shapes. Empty if it names no such network.
 
     Args:
         settings: Where to start from.
+        given: The names of the settings that flags gave. A file may need `clamp` among them.
     """
     if not settings.init_from:
         return {}
     saved = _read(settings, for_our_stylegan2=True)
     sizes = sizes_of(saved.tensors)
-    return sizes | {"clamp": saved.settings.get("clamp", 0.0)} if sizes else {}
+    if not sizes:
+        return {}
+    clamp = saved.settings.get("clamp", 0.0)
+    if clamp is None and "clamp" not in given and reaches_the_clamp(saved.tensors, sizes):
+        raise UserError(
+            "The StyleGAN2 of --init-from computes other results with a clamp than without, and the file does not say "
+            f"which it had.\nPass --clamp {NVIDIAS_CLAMP:g} if NVIDIA's ADA code trained it in mixed precision, and "
+            "--clamp 0 for a converted config-f or a run with --fp32. docs/gans.md shows how to save this in the file."
+        )
+    if any(key.endswith("D.last_convolution.weight") for key in saved.tensors):  # D has learnt what its groups show
+        sizes |= {name: saved.settings[name] for name in ("norm_group", "batch_size") if name in saved.settings}
+    return sizes | {"clamp": clamp or 0.0}
 
 
 def _read(settings: FineTuneSettings, *, for_our_stylegan2: bool) -> SavedWeights:

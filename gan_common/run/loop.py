@@ -151,6 +151,7 @@ class Loop:
             has_signal, is_time_up = (False, False) if is_last else self.stop_requests.look(step.number)
         if is_time_up:  # one more step, in which the script does what it does in a last one
             self._last_step = step.number + 1
+            self.evaluations.is_out_of_time = self.ran_out_of_time
         is_saved = step.every(settings.checkpoint_every, and_last=True) or (is_last and self.ran_out_of_time)
         if is_saved:
             self._save()
@@ -184,7 +185,7 @@ class Loop:
             state = self._tracked.state()
             origin_of = output.origin_of if self._accelerator.is_main_process else None
             models = self._tracked.models.for_a_checkpoint(output.step, origin_of)
-            on_main(lambda: output.save_checkpoint(state, models, self.evaluations.due))
+            on_main(lambda: output.save_checkpoint(state, models, self.evaluations.owed))
         for each in hooks:
             each.on_checkpoint(output.step, output.folder.path)
 
@@ -195,10 +196,11 @@ class Loop:
         self._output.end_row()
         if self._progress:
             self._progress.close()
-        on_main(lambda: self._output.stop(has_failed=error is not None))
+        stop_signal = self.stop_requests.agreed_signal()
+        on_main(lambda: self._output.stop(None if error else stop_signal))
         if error:
             raise error
-        sys.exit(128 + self.stop_requests.agreed_signal())
+        sys.exit(128 + stop_signal)
 
     @contextmanager
     def _timed(self, part: str) -> Iterator[None]:

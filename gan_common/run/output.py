@@ -11,24 +11,28 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import nn
 
-from gan_common._internal.files import refuse_inside_data
-from gan_common._internal.messages import say, score_text, warn
+from gan_common._internal.files import digest, refuse_inside_data
+from gan_common._internal.messages import UserError, say, score_text, warn
 from gan_common._internal.notebook import InlinePictures, if_this_cell_fails
 from gan_common._internal.run_state import RunState, fail_current_run
-from gan_common.run.environment import code_files, git_commit, running_script, versions
-from gan_common.run.recipe import Facts, Recipe
+from gan_common._internal.source_code import code_hash
+from gan_common.run.code import code_files, other_code, running_script
+from gan_common.run.environment import git_commit, versions
+from gan_common.run.recipe import Facts, Recipe, changes_to
 from gan_common.run.resuming import Earlier, Start, earlier_config, find_start, require_same_data
 from gan_common.run.tracked import Tracked
-from gan_common.run.wandb_log import Outcome, WandbLog, run_name
+from gan_common.run.wandb_log import Outcome, WandbLog, is_wandb_media, run_name
 from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings
 from gan_common.storage.checkpoints import save_checkpoint, state_digest
 from gan_common.storage.export import our_description, write_export
-from gan_common.storage.folder import FORMAT_VERSION, RunFolder
+from gan_common.storage.folder import FORMAT_VERSION, FREE_OF_DATA, RunFolder
 from gan_common.training.layout import Layout
 
 Score = dict[str, Any]
 """As an export stores it: its `key`, `value`, which way is `better`, words `about` it, and how it was taken."""
+
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class Output:
@@ -66,11 +70,19 @@ class Output:
         if start.was_finished:
             return start
         kept = before if start.steps_done else {}
-        hashes = recipe.hashes(script, start.horizon, facts, tracked.sources)
+        files = code_files(self._script)
+        code = code_hash([*files.values(), *other_code(settings)])
+        hashes = recipe.hashes(code, start.horizon, facts, tracked.sources)
+        hashes = {name: kept.get(name, value) for name, value in hashes.items()}
+        if kept and code != (kept.get("code_hash") or self.folder.hash_of_kept_code()):
+            say(f"The code has changed since step {start.steps_done}, and the run goes on with the new code.")
+            if "code_hash" in kept:  # it is no longer what other seeds did, nor what a new run would do
+                hashes["experiment_hash"] = digest(hashes["experiment_hash"], start.steps_done, code)[:12]
         self._config = {
             "format_version": FORMAT_VERSION,
             "script": script,
-            **{name: kept.get(name, value) for name, value in hashes.items()},
+            **hashes,
+            "code_hash": code,
             "preset": preset_of(settings)._asdict(),
             "recipe": recipe.values,
             "options": {**recipe.options, "mixed_precision": self._accelerator.mixed_precision},
@@ -89,7 +101,7 @@ class Output:
             "git_commit": git_commit(self._script),
         }
         self.folder.begin(self._config_on_disk(), start.steps_done)
-        self.folder.keep_code(code_files(self._script), start.steps_done)
+        self.folder.keep_code(files, start.steps_done)
         say(f"Run folder: {self.folder.path}")
         self._wandb.start(self.folder, self._config, run_name(settings, self._config, layout), start.steps_done)
         self._clock_zero = time.perf_counter() - self.folder.metrics.last_row().get("perf/elapsed_s", 0)
@@ -112,8 +124,24 @@ class Output:
             self.folder.write_config(self._config_on_disk())
             self._wandb.update_config(self._config)
 
-    def add_score(self, score: Score, network: nn.Module | None) -> None:
-        """`network` is the one that was scored, if the best is to be kept."""
+    def add_to_row(self, key: str, value: Any, *, shows_data: bool) -> None:
+        """What could not be saved is refused now, and not on the way to a checkpoint."""
+        if isinstance(value, Image.Image):
+            value = value.copy() if value.mode in _PNG_MODES else value.convert("RGB")
+            value.info[FREE_OF_DATA] = not shows_data
+        elif hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = value.item()
+        is_known = isinstance(value, int | float | str | Image.Image) or is_wandb_media(value)
+        if not (is_known and isinstance(key, str)):
+            shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+            raise UserError(
+                f"run.log can't take {key!r}, a {type(value).__name__}{shape}. Under a key that is text, it takes one "
+                "number, text, a Pillow picture such as picture_grid() gives, or one of W&B's media types."
+            )
+        self.row[key] = value
+
+    def add_score(self, score: Score, network: nn.Module | None, *, competes: bool) -> None:
+        """`network` is the one that was scored, if the best is to be kept. It can be that only if it `competes`."""
         key = score["key"]
         if key in self._scores:
             warn(f"{key} is reported twice in a step, and only the last is logged. Use two names.", once=True)
@@ -122,6 +150,8 @@ class Output:
             self._latest_scores[key] = self.step, score
         if self.writes:
             self._note_score(score, network)
+            if network is not None and competes and math.isfinite(score["value"]):
+                self._keep_if_best(score, network)
 
     def save_row(self) -> dict[str, Any]:
         """Put the row so far on disk, and return it with its step and time. More may join it."""
@@ -131,7 +161,7 @@ class Output:
         pictures = {key: value for key, value in self.row.items() if isinstance(value, Image.Image)}
         for key, picture in pictures.items():
             self.folder.save_picture(key, picture, self.step)
-        if numbers := {key: value for key, value in self.row.items() if key not in pictures}:
+        if numbers := {key: value for key, value in self.row.items() if isinstance(value, int | float | str)}:
             self.folder.metrics.add(axes | numbers)
         return axes | self.row
 
@@ -159,12 +189,13 @@ class Output:
                 score = named[1]
             write_export(folder, network, self.step, score, self.origin_of(name))
 
-    def stop(self, *, has_failed: bool) -> None:
+    def stop(self, stop_signal: int | None) -> None:
+        """Without a signal, an error has ended the run."""
         if self._settings.checkpoint_every:
             say(f"Stopped and saved after step {self.step}. {self._how_to_continue()}")
         else:
             say(f"Stopped after step {self.step}. Nothing was saved, because --checkpoint-every is 0.")
-        self._close("failed" if has_failed else "preempted")
+        self._close(self._wandb.outcome_of(stop_signal) if stop_signal else "failed")
 
     def finish(self, *, ran_out_of_time: bool) -> None:
         """Print the summary, give it to W&B, and let go of the run folder."""
@@ -214,7 +245,6 @@ class Output:
             entry["keeps_best"] = True
         if network is not None and math.isfinite(score["value"]):
             entry |= {"latest": score, "latest_weights": _weights_digest(network)}
-            self._keep_if_best(score, network)
         self.update_config("scores", score["key"], entry)
 
     def _keep_if_best(self, score: Score, network: nn.Module) -> None:
@@ -245,7 +275,9 @@ class Output:
     def _claim_folder(self) -> None:
         refuse_inside_data(self.folder.path, self._tracked.data_paths, "--output-dir")
         if not self._settings.output_dir:
-            self.folder = RunFolder.make_new(self._script.stem)
+            seed = [f"seed={self._settings.seed}"] if self._settings.seed else []
+            changes = changes_to(self._settings, self._settings.steps) + seed
+            self.folder = RunFolder.make_new(self._script.stem, changes)
         self.folder.claim()
         self._state.close_as_failed = lambda: self._close("failed")
         if_this_cell_fails(fail_current_run)

@@ -56,7 +56,8 @@ class Progress:
         return {"perf/images_per_s": steps * self._batch_size / seconds, "perf/data_wait": waited / seconds}
 
     def show(self, row: dict[str, Any]) -> None:
-        losses = [f"{key[6:]} {value:.3f}" for key, value in sorted(row.items()) if re.fullmatch(r"train/.*_loss", key)]
+        keys = sorted(key for key in row if re.fullmatch(r"train/.*_loss", key) and isinstance(row[key], int | float))
+        losses = [f"{key[6:]} {row[key]:.3f}" for key in keys]
         self._losses = "  ".join(losses) or self._losses
         now = time.perf_counter()
         if not self._bar.disable:

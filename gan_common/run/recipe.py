@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Collection
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from gan_common._internal.files import digest
-from gan_common._internal.messages import UserError
+from gan_common._internal.messages import UserError, setting_text
+from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings, flag, split_settings, with_role
 
 Facts = dict[str, dict[str, Any]]
@@ -48,15 +50,15 @@ class Recipe:
         }
         return {"settings": {flag(name): value for name, value in (recipe | options).items()}}
 
-    def hashes(self, script: str, horizon: int, facts: Facts, sources: Collection[str]) -> dict[str, str]:
+    def hashes(self, code: str, horizon: int, facts: Facts, sources: Collection[str]) -> dict[str, str]:
         """The recipe's is the same for runs that make the same updates: on any layout, wherever the data is, extended
         or not. The experiment's is the same for all its seeds too."""
         unused = {name for name, default in self._before_they_were_added.items() if self.values[name] == default}
         left_out = self._data_settings(sources) | self._fixed_locations | unused
         settings = {name: value for name, value in self.values.items() if name not in left_out} | {"steps": horizon}
         return {
-            "recipe_hash": digest(script, settings, facts)[:12],
-            "experiment_hash": digest(script, settings | {"seed": None}, facts)[:12],
+            "recipe_hash": digest(code, settings, facts)[:12],
+            "experiment_hash": digest(code, settings | {"seed": None}, facts)[:12],
         }
 
     def public(self, sources: Collection[str]) -> dict[str, Any]:
@@ -74,6 +76,22 @@ class Recipe:
         texts = {name: _texts(value) for name, value in self.values.items()}
         named = {name for name, each in texts.items() if each and (sources is None or set(each) <= set(sources))}
         return self._locations | named
+
+
+def changes_to(settings: RunSettings, steps: int) -> list[str]:
+    """Words for a run's name: its preset, and each setting of the recipe but the seed that differs from that."""
+    preset, of_the_preset = preset_of(settings)
+    usual = {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(settings)
+    }
+    recipe = split_settings(settings)[0] | {"steps": steps}
+    is_the_default = all(usual[name] == value for name, value in of_the_preset.items() if name in recipe)
+    words, usual = [] if is_the_default else [preset], usual | dict(of_the_preset)
+    for name, value in recipe.items():
+        if name != "seed" and setting_text(name, value) != setting_text(name, usual[name]):
+            words.append(setting_text(name, value))
+    return list(filter(None, words))
 
 
 def without_absolute_paths(value: Any) -> Any:
@@ -104,8 +122,8 @@ def _refuse(folder: Path, differences: list[str]) -> None:
         listed = "".join(f"\n  {difference}" for difference in differences)
         raise UserError(
             f"{folder} holds a different run:{listed}\n"
-            f"Continue it with its script, its data and --config {folder / 'config.json'}, "
-            "or choose a new --output-dir."
+            f"Continue it with its script, its data and --config {folder / 'config.json'}.\n"
+            f"Or choose a new --output-dir, and add --init-from {folder} to start from its weights."
         )
 
 

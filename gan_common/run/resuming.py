@@ -68,7 +68,7 @@ def require_same_data(folder: RunFolder, earlier: Earlier, facts: Facts) -> None
             raise
         raise UserError(
             f"{error}\nIf nothing has changed, the release that began it read the data in another way. Try "
-            f"--class-depth or --label-file, or start a new run with --init-from {folder.path}."
+            "--class-depth or --label-file."
         ) from error
 
 

@@ -1,7 +1,6 @@
 """A run: the steps of a training script, and everything that is kept of them."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,9 +9,9 @@ from typing import Any, Literal
 
 from accelerate import Accelerator
 from accelerate.utils import extract_model_from_parallel, set_seed
-from PIL import Image
 from torch import Tensor, nn
 
+from gan_common._internal.machine import require_room_for_a_batch
 from gan_common._internal.messages import UserError, warn
 from gan_common._internal.processes import on_main, require_agreement
 from gan_common._internal.run_state import RunState, make_current
@@ -20,7 +19,6 @@ from gan_common.models import ResNetStages
 from gan_common.run.batch_layout import (
     choose_layout,
     inference_rows,
-    require_a_possible_batch,
     require_possible_networks,
 )
 from gan_common.run.launch import set_up_process
@@ -56,7 +54,7 @@ class Run:
         launch = {"launch": {"mixed precision": accelerator.mixed_precision}}
         require_agreement(Recipe(settings).shared_by_all_processes(sources=None) | launch)
         set_up_process(accelerator, deterministic=settings.deterministic, exact=settings.exact)
-        require_a_possible_batch(settings, accelerator)
+        require_room_for_a_batch(settings.batch_size)
         set_seed(settings.seed % 2**32)
         self.settings = settings
         """The script's settings."""
@@ -85,14 +83,17 @@ class Run:
         """The number of the step in progress: 0 before the loop, and the last step's after it."""
         return self._output.step
 
-    def check_sizes(self, build_networks: Callable[[], Any], sample_shape: Sequence[int]) -> None:
+    def check_sizes(
+        self, build_networks: Callable[[], Any], sample_shape: Sequence[int], batch_size: int | None = None
+    ) -> None:
         """Refuse at once what can't fit in memory or can't be dealt to the processes. Call it before loading the data.
 
         Args:
             build_networks: A function that returns the networks, or one of them. It runs on the meta device.
             sample_shape: The shape of one sample of the data, or a lower bound on it.
+            batch_size: That data's global batch, if it has one of its own.
         """
-        require_a_possible_batch(self.settings, self.accelerator, math.prod(sample_shape))
+        require_room_for_a_batch(batch_size or self.settings.batch_size, sample_shape, self.accelerator.device)
         require_possible_networks(self.settings, self.accelerator, build_networks)
 
     def track(self, **objects: Any) -> None:
@@ -157,13 +158,17 @@ class Run:
         if not start.was_finished:
             yield from self._loop.steps(start, layout)
 
-    def log(self, values: Mapping[str, float | str | Tensor | Image.Image]) -> None:
+    def log(self, values: Mapping[str, Any], *, shows_data: bool = True) -> None:
         """Add to this step's row in metrics.jsonl and W&B. Only the main process's values count.
 
         Args:
-            values: Numbers, text and Pillow pictures by key. Pictures are saved in `samples/`.
+            values: By key: numbers, text, Pillow pictures, which are saved in `samples/`, and W&B's media types, such
+                as `wandb.Audio`, which go to W&B alone. Anything else is refused.
+            shows_data: Whether the Pillow pictures may show your images, or something made from one of them. W&B then
+                gets them only with `--wandb-pictures all`.
         """
-        self._output.row |= {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
+        for key, value in values.items():
+            self._output.add_to_row(key, value, shows_data=shows_data)
 
     def report_score(
         self,
@@ -184,7 +189,8 @@ class Run:
             value: The score.
             better: "lower" or "higher", or None for a figure that has no direction.
             keep_best: The network that was scored, to export whenever its score is the best so far. The first score to
-                ask gets `export/best`, and any other gets `export/best-<name>`.
+                ask gets `export/best`, and any other gets `export/best-<name>`. One that is taken only because
+                `--max-minutes` ends the launch keeps no model.
             about: A few words on how it was taken, for the summary and the model card.
             protocol: The same for programs, as values that JSON can hold. They are saved with the export's score.
         """
@@ -193,9 +199,8 @@ class Run:
         key = f"eval/{name.removeprefix('eval/')}"
         score = {**(protocol or {}), "key": key, "value": float(value), "better": better, "about": about}
         with self.aside():
-            self._output.add_score(
-                score, _network(keep_best) if keep_best is not None and self._output.writes else None
-            )
+            network = _network(keep_best) if keep_best is not None and self._output.writes else None
+            self._output.add_score(score, network, competes=not self._loop.evaluations.is_extra)
 
     def evaluation(self, function: Callable[[], object]) -> Callable[[], None]:
         """Wrap a function that scores or pictures the networks, so that trouble in it never costs any training.

@@ -104,6 +104,9 @@ class Evaluations:
     def __init__(self, tracked: Tracked, stop_requests: StopRequests) -> None:
         self.due: list[str] = []
         self.are_deferred = False  # whether the script is inside a step
+        self.is_out_of_time = False  # whether --max-minutes has made this step the launch's last
+        self._extra: set[str] = set()  # those of `due` that only this has brought about
+        self._running: str | None = None
         self._functions: dict[str, Callable[[], object]] = {}
         self._tracked, self._stop_requests = tracked, stop_requests
 
@@ -116,8 +119,22 @@ class Evaluations:
                 function()
             elif name not in self.due:
                 self.due.append(name)
+                if self.is_extra:
+                    self._extra.add(name)
 
         return ask
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether the work at hand would not be done in a run that was never stopped. It must then choose no model."""
+        if self._running:
+            return self._running in self._extra
+        return self.is_out_of_time and (not self.are_deferred or self._tracked.turns.step.was_due_only_as_last)
+
+    @property
+    def owed(self) -> list[str]:
+        """Those that the next launch must do if this one is killed first."""
+        return [name for name in self.due if name not in self._extra]
 
     def run_due(self, step: int) -> Interruption | None:
         """Every process must call it, and all get the same outcome."""
@@ -128,7 +145,9 @@ class Evaluations:
             modes = {
                 layer: layer.training for each in self._tracked.turns.networks.values() for layer in each.modules()
             }
+            self._running = name
             trouble, error = self._attempt(name)
+            self._running = None
             for layer, was_training in modes.items():  # one that is cut short never gets to its .train()
                 layer.training = was_training
             if trouble and trouble.rank == _SHORTAGE:

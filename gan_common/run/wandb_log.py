@@ -4,10 +4,11 @@ import inspect
 import os
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
 from os.path import relpath
 from pathlib import Path
 from typing import Any, Literal
@@ -17,21 +18,20 @@ from accelerate.utils import patch_environment
 from PIL import Image
 
 from gan_common._internal.files import read_json, write_json
-from gan_common._internal.messages import UserError, first_line, say, setting_text, warn
-from gan_common.run.recipe import without_absolute_paths
-from gan_common.settings.command_line import preset_of
+from gan_common._internal.messages import UserError, first_line, say, warn
+from gan_common.run.code import is_shipped, running_script
+from gan_common.run.recipe import changes_to, without_absolute_paths
 from gan_common.settings.fields import RunSettings, WandbSettings
 from gan_common.storage.export import files_of_exports
-from gan_common.storage.folder import RunFolder
+from gan_common.storage.folder import FREE_OF_DATA, RunFolder
 from gan_common.training.layout import Layout
 
-Outcome = Literal["finished", "failed", "preempted"]
+Outcome = Literal["finished", "failed", "stopped", "preempted"]
 
 _PROJECT = "gan-common"
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_FINISH = 120  # the other processes wait meanwhile, and NCCL gives up on them after 600
-
-
+_EXIT_CODES = {"finished": 0, "failed": 1, "preempted": 1, "stopped": 255}  # the last is W&B's own, for Ctrl-C
 _LONGEST = 128  # W&B's limit
 
 
@@ -48,6 +48,7 @@ class WandbLog:
         self._folder = Path()  # W&B's own, in the run folder
         self._uploaded = _Uploaded()
         self._last_step = -1
+        self._has_kept_a_picture = False
         self._steps_it_has = range(0)  # from a launch that was killed after its checkpoint. They are now done again
         self.whereabouts: str | None = None
 
@@ -75,7 +76,7 @@ class WandbLog:
                 "name": asked.wandb_name or os.environ.get("WANDB_NAME") or name,
                 "group": asked.wandb_group
                 or os.environ.get("WANDB_RUN_GROUP")
-                or f"{script}-{config['experiment_hash']}",
+                or f"experiment-{config['experiment_hash']}",
                 "tags": asked.wandb_tags or None,
             }
             self._connect(mode, project, options)
@@ -94,16 +95,11 @@ class WandbLog:
     def log(self, row: dict[str, Any]) -> None:
         if self._run is not None and row["step"] not in self._steps_it_has:
             with self._forgiving():
-                import wandb
-
-                pictures = {
-                    key: wandb.Image(each, caption=getattr(each, "info", {}).get("caption"))
-                    for key, each in row.items()
-                    if isinstance(each, Image.Image | Path)
-                }
+                sent = {key: self._to_send(each) for key, each in row.items()}
+                sent = {key: each for key, each in sent.items() if each is not None or row[key] is None}
                 # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.
                 step = max(row["step"], self._run.step, self._uploaded.next_row)
-                self._accelerator.log(row | pictures, step, log_kwargs={"wandb": {"commit": True}})
+                self._accelerator.log(sent, step, log_kwargs={"wandb": {"commit": True}})
                 self._last_step = max(self._last_step, row["step"])
 
     def update_config(self, config: dict[str, Any]) -> None:
@@ -124,13 +120,34 @@ class WandbLog:
                 if outcome == "preempted":  # a sweep then queues the run again
                     self._run.mark_preempting()
                 next_row = self._run.step
-                if self._finish_in_time(self._run, exit_code=0 if outcome == "finished" else 1):
+                if self._finish_in_time(self._run, exit_code=_EXIT_CODES[outcome]):
                     uploaded = self._uploaded
                     uploaded.last_step, uploaded.next_row = self._last_step, max(uploaded.next_row, next_row)
                     uploaded.closed.append(_folder_name(self._run))
                     write_json(self._folder / "trail.json", asdict(uploaded))
             self._run = None
             self._accelerator.trackers.clear()
+
+    def outcome_of(self, stop_signal: int) -> Outcome:
+        """W&B's Stop button sends SIGINT. A sweep ends a bad run with SIGTERM, and would requeue a preempted one."""
+        is_in_a_sweep = os.environ.get("WANDB_SWEEP_ID") or (self._run is not None and self._run.sweep_id)
+        return "stopped" if stop_signal == signal.SIGINT or is_in_a_sweep else "preempted"
+
+    def _to_send(self, value: Any) -> Any:
+        """A picture, or the path of one, becomes W&B's own type, or None if it must stay on this machine."""
+        import wandb
+
+        if not isinstance(value, Image.Image | Path):
+            return value
+        with Image.open(value) if isinstance(value, Path) else nullcontext(value) as picture:
+            info = picture.info
+        allowed = self._settings.wandb_pictures
+        if allowed == "all" or (allowed == "generated" and info.get(FREE_OF_DATA)):
+            return wandb.Image(value, caption=info.get("caption"))
+        if allowed == "generated" and not self._has_kept_a_picture:
+            self._has_kept_a_picture = True
+            say("Pictures that may show your images stay in the run folder. --wandb-pictures all sends them to W&B.")
+        return None
 
     def _note_the_launch(self) -> None:
         """Offline launches whose rows are about to be logged again are put where `wandb sync` does not look."""
@@ -217,6 +234,8 @@ class WandbLog:
             finish_timeout_raises=True,
             # W&B's own notes on the command and the repository have this machine's paths. The config has the rest.
             x_disable_meta=True,
+            x_save_requirements=False,
+            host=os.environ.get("WANDB_HOST", ""),
             disable_git=True,
             save_code=False,
             program=f"{options['config']['script']}.py",
@@ -239,6 +258,17 @@ class WandbLog:
             except Exception:  # its service is dead, and would be tried again at exit and fail there with a traceback
                 with suppress(Exception, SystemExit):  # not for a live one, which old releases may wait on for ever
                     sys.modules["wandb"].teardown(exit_code=1)
+
+
+def is_wandb_media(value: Any) -> bool:
+    """Such as a `wandb.Audio`, a `wandb.Table`, a chart of `wandb.plot`, or a list of them."""
+    if "wandb" not in sys.modules:
+        return False
+    from wandb.plot.custom_chart import CustomChart
+    from wandb.sdk.data_types.base_types.wb_value import WBValue
+
+    items = value if isinstance(value, list) and value else [value]
+    return all(isinstance(each, WBValue | CustomChart) for each in items)
 
 
 def chosen_mode(asked: str) -> str:
@@ -285,25 +315,13 @@ def _folder_name(run: Any) -> str:
 
 def run_name(settings: RunSettings, config: dict[str, Any], layout: Layout) -> str:
     """Such as `dcgan cifar10 g_lr=0.001 seed=1 8x1 bf16`. The script's or the preset's own values are left out."""
-    preset, of_the_preset = preset_of(settings)
-    usual = {
-        each.name: each.default if each.default_factory is MISSING else each.default_factory()
-        for each in fields(settings)
-    }
-    if usual | dict(of_the_preset) == usual:
-        preset = ""  # it only names the defaults
-    usual |= of_the_preset
-    recipe = config["recipe"] | {"steps": config["schedule_steps"]}  # a run that is extended keeps its name
-    changed = [
-        setting_text(name, value)
-        for name, value in recipe.items()
-        if name != "seed" and setting_text(name, value) != setting_text(name, usual[name])
-    ]
     subject = (
         Path(settings.output_dir).resolve().name if settings.output_dir else config["script"].removeprefix("train_")
     )
+    start = " ".join([subject, *changes_to(settings, config["schedule_steps"])])  # one that is extended keeps its name
+    has_own_code = "code_hash" in config and not is_shipped(running_script(settings))
+    code = f"code={config['code_hash'][:6]}" if has_own_code else ""
     shape, precision = f"{layout.processes}x{settings.accumulation_steps}", config["options"]["mixed_precision"]
-    start = " ".join(filter(None, [subject, preset, *changed]))
-    end = " ".join(each for each in (f"seed={settings.seed}", shape, precision) if each not in ("1x1", "no"))
+    end = " ".join(each for each in (code, f"seed={settings.seed}", shape, precision) if each not in ("", "1x1", "no"))
     room = _LONGEST - len(end) - 1
     return f"{start if len(start) <= room else start[: room - 1] + '…'} {end}"

@@ -5,8 +5,10 @@ import inspect
 import io
 import json
 import re
+import shlex
 import sys
 import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import field, fields, is_dataclass, make_dataclass
@@ -18,8 +20,8 @@ from gan_common._internal.files import read_json_object
 from gan_common._internal.messages import UserError, say, warn, with_origins
 from gan_common._internal.notebook import is_in_a_cell
 from gan_common.settings.fields import Preset, RunSettings, check_values, flag, split_settings, with_role
-from gan_common.storage.folder import RunFolder, read_config
-from gan_common.storage.migrations import preset_of_an_early_run
+from gan_common.storage.folder import CONFIG_KEYS, RunFolder, read_config
+from gan_common.storage.migrations import options_that_stay, preset_of_an_early_run
 
 Settings = TypeVar("Settings", bound=RunSettings)
 Presets = Mapping[str, Mapping[str, Any]]
@@ -50,7 +52,9 @@ def parse_settings(
     if "--help" in arguments or "-h" in arguments:
         _exit_with_help(schema, presets)
 
-    typed = _spelt_for_tyro(arguments, kinds) + flags_for(values)
+    typed = _spelt_for_tyro(_without_a_logged_config(arguments), kinds)
+    _refuse_lost_values(typed, schema, kinds)
+    typed += flags_for(values)
     parsed = _parse(schema, typed)
     config = parsed.config
     saved = _saved_settings(config, kinds) if config else {}
@@ -97,6 +101,36 @@ def origins_of(settings: RunSettings) -> dict[str, str]:
     return vars(settings).get(_ORIGINS, {})
 
 
+def _without_a_logged_config(arguments: Sequence[str]) -> Sequence[str]:
+    """A sweep that requeues a run adds all that the run logged as flags. The others began it, and do so again."""
+    if not {"format_version", "recipe"} <= _names_in(list(arguments)):
+        return arguments
+    logged = tuple("--preset={" if key == "preset" else f"--{key}=" for key in CONFIG_KEYS)  # that is a flag too
+    return [each for each in arguments if not each.startswith(logged)]
+
+
+def _refuse_lost_values(flags: list[str], schema: type[RunSettings], kinds: dict[str, Any]) -> None:
+    """A later flag replaces an earlier one. That must not pass where the user surely means both."""
+    uses: dict[str, list[list[str]]] = defaultdict(list)
+    values: list[str] = []
+    for part in flags:
+        if part.startswith("--"):
+            name, *values = part[2:].split("=", 1)
+            uses[name.replace("-", "_")].append(values)
+        else:
+            values.append(part)
+    for setting in fields(schema):
+        name, given = setting.name, uses[setting.name]
+        every_value = list(dict.fromkeys(value for each in given for value in each))
+        if "if_several" in setting.metadata and len(every_value) > 1:
+            raise UserError(f"{flag(name)} takes one value, not {len(every_value)}. {setting.metadata['if_several']}")
+        if ... in get_args(kinds[name]) and given and given[-1] and not set(every_value) <= set(given[-1]):
+            raise UserError(
+                f"{flag(name)} is given {len(given)} times, and only the last would count. Give it once, as in: "
+                f"{flag(name)} {shlex.join(every_value)}"
+            )
+
+
 def _preset_of_run(settings: RunSettings, presets: Presets, asked: str | None, typed: set[str]) -> Preset | None:
     """That of the run in --output-dir, unless there is none or another preset is asked for."""
     config = RunFolder(Path(settings.output_dir).expanduser()).config() if settings.output_dir else None
@@ -115,9 +149,10 @@ def _old_defaults(settings: RunSettings, config: str | None) -> dict[str, Any]:
         earlier = read_json_object(_config_file(config))
     if not earlier or "recipe" not in earlier:
         return {}
-    now, _ = split_settings(settings)
+    now, options = split_settings(settings)
     changed = {name: old for name, old in with_role(settings, "added").items() if now.get(name, old) != old}
-    return {name: old for name, old in changed.items() if earlier["recipe"].get(name, old) == old}
+    kept = {name: old for name, old in options_that_stay(earlier).items() if name in options}
+    return kept | {name: old for name, old in changed.items() if earlier["recipe"].get(name, old) == old}
 
 
 def _config_file(path: str) -> Path:
@@ -190,10 +225,11 @@ def _exit_with_help(schema: type[RunSettings], presets: Presets) -> None:
     try:
         command = make_dataclass("Command", parts, kw_only=True)
         tyro.cli(command, args=["--help"], description=_one_line(schema.__doc__), config=(tyro.conf.OmitArgPrefixes,))
-    finally:
+    except SystemExit:
         for name, changes in presets.items():
             text = f"--preset {name} stands for: {' '.join(flags_for(changes))}"
             say(textwrap.fill(text, subsequent_indent="    ", break_on_hyphens=False))
+        raise
 
 
 def _one_line(docstring: str | None) -> str:

@@ -115,9 +115,11 @@ class WandbSettings:
     wandb_name: str | None = option(None)
     """By default WANDB_NAME, or the script's or folder's name, the settings that you changed, and the seed."""
     wandb_group: str | None = option(None)
-    """By default WANDB_RUN_GROUP, or the script's name and the experiment's hash, which all seeds share."""
+    """By default WANDB_RUN_GROUP, or the experiment's hash, which all seeds share."""
     wandb_tags: tuple[str, ...] = option(())
     """By default WANDB_TAGS."""
+    wandb_pictures: Literal["generated", "all", "none"] = option("generated")
+    """Which pictures W&B gets. generated leaves out any that show your images, or something made from one."""
     wandb_artifact: bool = option(False)
     """Log the export as an artifact at the end."""
 

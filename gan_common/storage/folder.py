@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from gan_common._internal.files import (
     digest,
@@ -27,13 +28,24 @@ from gan_common._internal.files import (
     writing,
 )
 from gan_common._internal.messages import UserError
+from gan_common._internal.source_code import code_hash
 from gan_common.storage.export import our_description
 from gan_common.storage.export_files import remove_partial_exports
 from gan_common.storage.migrations import typed_data_paths, upgraded_config
 
 FORMAT_VERSION = 2  # of config.json, metrics.jsonl and the folder's structure
 
+CONFIG_KEYS = (
+    "format_version", "script", "recipe_hash", "experiment_hash", "code_hash", "preset", "recipe", "options", "layout",
+    "schedule_steps", "data_rules", "facts", "scores", "versions", "git_commit",
+)  # fmt: skip
+"""Those of config.json that W&B gets too."""
+
+FREE_OF_DATA = "free of data"
+"""In a picture's `info`, and so in its file: it shows none of the user's images, and nothing that was made from one."""
+
 _LOCK = ".lock"
+_LONGEST_ENDING = 80
 _DUE_FILES = r"\.evaluations-due-\d+\.json"
 _SECONDS_FOR_A_KILLED_RUN_TO_LET_GO = 6  # its loader workers hold the lock until they notice
 
@@ -74,8 +86,10 @@ class RunFolder:
         self._lock = FileLock(path / _LOCK)
 
     @classmethod
-    def make_new(cls, script: str) -> "RunFolder":
-        return cls(new_folder(Path("runs"), script.removeprefix("train_")))
+    def make_new(cls, script: str, changes: list[str]) -> "RunFolder":
+        """Such as runs/dcgan-20270102-115000-g_lr=0.001-seed=1."""
+        ending = re.sub(r"[^\w.,=-]", "_", "".join(f"-{each}" for each in changes), flags=re.ASCII)[:_LONGEST_ENDING]
+        return cls(new_folder(Path("runs"), script.removeprefix("train_"), ending.rstrip(".")))
 
     def config(self) -> dict[str, Any] | None:
         """The config of the run that is here, or None if the folder is free."""
@@ -131,6 +145,10 @@ class RunFolder:
             elif all(each.read_bytes() != source for each in [first, *kept]):
                 write_and_keep_old(first.with_name(f"{path.stem}-after-step-{steps_done}.py"), source)
 
+    def hash_of_kept_code(self) -> str:
+        """For a run of an earlier release, whose config has no `code_hash`."""
+        return code_hash(each.read_bytes() for each in self.code.rglob("*.py") if each.parent.name != "replaced")
+
     def best_exports(self) -> list[Path]:
         """The exports of the best models. A copy that the user has made under another name is not one."""
         folders = filter(Path.is_dir, self.export.glob("best*"))
@@ -178,7 +196,11 @@ class RunFolder:
 
     def save_picture(self, key: str, picture: Image.Image, step: int) -> None:
         name = key.removeprefix("samples/").replace("/", "-")
-        write_and_keep_old(self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png"), encoded(picture))
+        notes = PngInfo()
+        if picture.info.get(FREE_OF_DATA):  # a later launch may have to send it to W&B
+            notes.add_text(FREE_OF_DATA, "yes")
+        file = self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png")
+        write_and_keep_old(file, encoded(picture, pnginfo=notes))
 
     def _due_file(self, step: int) -> Path:
         return self.path / f".evaluations-due-{step}.json"

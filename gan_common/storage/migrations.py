@@ -46,6 +46,11 @@ def preset_of_an_early_run(
     }
 
 
+def options_that_stay(config: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases scored 2,000 samples by default, and a run can't change that number after its first score."""
+    return {"eval_samples": 2000} if config.get("options", {}).get("eval_samples") == 2000 else {}
+
+
 def upgraded_export(description: dict[str, Any]) -> dict[str, Any]:
     if description["format_version"] == 1:  # it had no check, and its only scores were Frechet distances
         score = description.get("score")

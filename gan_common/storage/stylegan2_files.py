@@ -6,33 +6,72 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gan_common._internal.messages import UserError, some_of
-from gan_common.models.stylegan2 import GAIN, MAPPING_RATE, SLOPE, unit_scale
+from gan_common.models.stylegan2 import (
+    GAIN,
+    MAPPING_RATE,
+    SLOPE,
+    StyleGAN2Discriminator,
+    StyleGAN2Generator,
+    unit_scale,
+)
 
 Tensors = dict[str, Tensor]
 
-_NVIDIAS_CLAMP = 256.0  # its training script always uses this, and a state dict does not say so
+NVIDIAS_CLAMP = 256.0  # of its runs in mixed precision. Those in float32, and converted ones, have none
+_USUAL_GROUP = 4  # the samples in D's minibatch deviation, in both code bases
 _FILTERS = ("kernel", "resample_filter")
 
 
 def from_other_code(tensors: Tensors) -> tuple[Tensors, dict[str, Any]] | None:
     """The file's networks under "G." and "D.", and settings that shapes don't show. None if it has no such network.
 
-    Where a file has a generator and its average, this takes the average.
+    Where a file has a generator and its average, this takes the average. A `clamp` of None is unknown.
     """
     for layout in (_ROSINALITY, _NVIDIA):
         found: Tensors = {}
-        for name, (marker, convert) in layout.items():
-            prefixes = [key.removesuffix(marker) for key in tensors if key == marker or key.endswith(f".{marker}")]
-            if prefixes:
-                prefix = max(prefixes, key=lambda each: "ema" in each.lower())
+        prefixes = {name: _prefixes(tensors, marker) for name, (marker, _) in layout.items()}
+        for name, (_, convert) in layout.items():
+            if prefixes[name]:
+                prefix = max(prefixes[name], key=lambda each: "ema" in each.lower())
                 found |= {f"{name}.{key}": each for key, each in _converted(tensors, prefix, name, convert).items()}
-        if found:
-            return found, {"clamp": _NVIDIAS_CLAMP if layout is _NVIDIA else 0.0}
+        if not found:
+            continue
+        others = [key for key in tensors if key.endswith("weight") and not key.startswith(tuple(prefixes["D"]))]
+        if others and not prefixes["G"]:
+            raise UserError(
+                f"--init-from has a StyleGAN2's discriminator, but its generator is of another kind, such as "
+                f"StyleGAN3's: it has {some_of(others, 2)}.\nOnly StyleGAN2's generator can be loaded. Use such a file."
+            )
+        # The manual's lines for converting a pickle save these two beside the networks.
+        noted = {name: tensors[at + name].item() for name in ("clamp", "group") for at in _prefixes(tensors, name)}
+        group = int(noted.get("group", _USUAL_GROUP))
+        clamp = noted.get("clamp", None if layout is _NVIDIA else 0.0)
+        return found, {"clamp": clamp, "norm_group": group, "batch_size": 8 * group}  # which starts on 8 devices
     return None
+
+
+def reaches_the_clamp(tensors: Tensors, sizes: dict[str, Any]) -> bool:
+    """Whether NVIDIA's clamp changes a few images, or D's logits for them. The tensors have our names."""
+    shape = {name: sizes[name] for name in ("image_size", "channels", "width", "max_width")}
+    styles = {name: sizes[name] for name in ("latent_dim", "style_dim", "mapping_layers")}
+    weights = {key: each for key, each in tensors.items() if ".condition." not in key}
+    outputs = []
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for clamp in (0.0, NVIDIAS_CLAMP):
+            torch.manual_seed(0)
+            G, D = StyleGAN2Generator(**shape, **styles, clamp=clamp), StyleGAN2Discriminator(**shape, clamp=clamp)
+            nn.ModuleDict({"G": G, "D": D}).eval().load_state_dict(weights, strict=False)
+            images = G(torch.randn(_USUAL_GROUP, sizes["latent_dim"]))
+            outputs.append(torch.cat([images.flatten(), D(images)]))
+    return not torch.allclose(outputs[0], outputs[1])
+
+
+def _prefixes(tensors: Tensors, marker: str) -> list[str]:
+    return [key.removesuffix(marker) for key in tensors if key == marker or key.endswith(f".{marker}")]
 
 
 def sizes_of(tensors: Tensors) -> dict[str, Any] | None:

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from gan_common._internal.files import csv_text, encoded, refuse_inside_data, write_new
-from gan_common._internal.messages import UserError, some_of, warn
+from gan_common._internal.messages import UserError, on_one_line, some_of, warn
 from gan_common.storage.folder import data_paths_of_run, read_config
 from gan_common.trained.experiments import (
     Experiment,
@@ -24,7 +24,6 @@ from gan_common.trained.experiments import (
     as_experiments,
     differing_settings,
     is_a_players_loss,
-    on_one_line,
 )
 
 Axis = Literal["step", "images", "time"]

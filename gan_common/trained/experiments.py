@@ -1,6 +1,5 @@
 """Run folders as they are read for a comparison, and their grouping into experiments whose runs differ by seed."""
 
-import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -15,7 +14,6 @@ from gan_common._internal.messages import UserError, setting_text
 from gan_common.storage.folder import MetricsFile, RunFolder, read_config
 
 _LONGEST_NAME = 48
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class LoggedRun:
@@ -28,6 +26,7 @@ class LoggedRun:
         self.config = read_config(folder / "config.json")
         self.seed = self.config["recipe"].get("seed")
         self.kept_scores = RunFolder(folder).kept_scores()
+        self._code = self.config.get("code_hash") or RunFolder(folder).hash_of_kept_code()
         self.final: dict[str, Any] = {}  # the last value of every key
         self._points: dict[str, array[float]] = defaultdict(lambda: array("d"))
         wanted = {*keys, *self.config["scores"]}
@@ -66,15 +65,16 @@ class LoggedRun:
         scoring = self.config["facts"].get("evaluation", {})
         counts = {name: scoring[name] for name in ("generated_samples", "real_samples") if name in scoring}
         recipe = {name: value for name, value in self.config["recipe"].items() if name != "seed"}
-        return {"script": self.config["script"]} | recipe | self.layout() | counts
+        return {"script": self.config["script"], "code": self._code} | recipe | self.layout() | counts
 
     def experiment(self) -> str:
         config = self.config
-        if "experiment_hash" in config:
+        if "code_hash" in config:
             return config["experiment_hash"]
-        # An earlier release's run has none, and groups with its own kind.
+        # An earlier release left the code out of that hash, or had none. Its runs group with their own kind.
         facts = {topic: each for topic, each in config["facts"].items() if topic.partition("/")[0] != "evaluation"}
-        return digest(config["script"], config["recipe"] | {"seed": None}, facts)[:12]
+        recipe = config.get("experiment_hash") or digest(config["recipe"] | {"seed": None}, facts)
+        return digest(recipe, self._code)[:12]
 
 
 @dataclass
@@ -87,11 +87,6 @@ class Experiment:
         values = [run.settings().get(name, missing) for run in self.runs]
         texts = dict.fromkeys(map(str, values))
         return values[0] if len(texts) == 1 and isinstance(values[0], int | float) else " / ".join(texts)
-
-
-def on_one_line(text: str) -> str:
-    """Line breaks, a terminal's control codes and bytes that are not Unicode are spelt out, as Python would."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def is_a_players_loss(key: str, keys: Collection[str]) -> bool:

@@ -107,12 +107,12 @@ class TrainedModel:
         for name, content in self.files().items():
             write_new(Path(folder).expanduser() / name, content)
 
-    def push_to_hub(self, repo_id: str, *, private: bool | None = None, token: str | None = None) -> str:
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload what `save_pretrained` writes, making the repository if need be. Returns the commit's address.
 
         Args:
             repo_id: Such as "me/my-gan".
-            private: Whether a new repository is private.
+            private: Whether a new repository is private. One that exists stays as it is.
             token: A token for the Hub. By default, that of `hf auth login`.
         """
         from huggingface_hub import HfApi

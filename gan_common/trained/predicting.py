@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from gan_common._internal.files import csv_text, refuse_inside_data, write_new
-from gan_common._internal.messages import UserError, say
+from gan_common._internal.messages import UserError, printable, say
 from gan_common.data import DataSettings, load_images
 from gan_common.data.masks import as_pixels
 from gan_common.data.pixels import MODES, to_pixels
@@ -82,7 +82,8 @@ def _write_labels(model: TrainedModel, source: str, settings: DataSettings, outp
 
     answers = zip(data.names, model.classify(data.images), strict=True)
     rows = [[name, label, f"{confidence:.4f}"] for name, (label, confidence) in answers]
-    content = csv_text([["image", "label", "confidence"], *rows]).encode(errors="backslashreplace")
+    text = csv_text([["image", "label", "confidence"], *rows])
+    content = (printable(text) if not output and sys.stdout.isatty() else text).encode(errors="backslashreplace")
     if output:
         write_new(output, content)
     elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the locale

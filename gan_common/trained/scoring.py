@@ -15,17 +15,17 @@ from accelerate.state import PartialState, is_initialized
 from torch import Tensor
 
 from gan_common._internal.files import encoded, new_folder, refuse_inside_data, write_new, writing
-from gan_common._internal.messages import UserError, say, warn
+from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.processes import on_main, require_agreement
 from gan_common._internal.waiting import waiting
 from gan_common.data import DataSettings, ImageSet, load_images, matching_name
-from gan_common.data.load import stored_size
+from gan_common.data.load import stored_sizes
+from gan_common.data.pixels import Size
 from gan_common.data.rules import following_rules
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation import EvalSettings, FixedInputs, check_copying, check_scoring, fixed_subset
 from gan_common.evaluation.extractors import (
     Extractor,
-    affordable_for_fid,
     fetch_extractor,
     inception_if_available,
     load_extractor,
@@ -78,8 +78,8 @@ class ScoreSettings(DataSettings):
     """The column of the real data that a generator takes its embeddings from. By default, the run's."""
     eval_samples: int | None = None
     """Images to score. By default as many as training scored, else 10,000; of a folder, all."""
-    image_size: int | None = None
-    """For a folder: the size to compare at. By default, its own."""
+    image_size: int | tuple[int, int] | None = None
+    """For a folder: the shorter side to compare at, or the height and the width. By default, its own."""
     seed: int | None = None
     """Decides a generator's noise. By default, the run's."""
     text_model: str | None = None
@@ -98,14 +98,17 @@ class ScoreSettings(DataSettings):
 
 def images_subject(source: str, settings: ScoreSettings, device: torch.device) -> Subject:
     refuse_several_models(Path(source).expanduser())
-    size = stored_size(source) if settings.image_size is None else settings.image_size
-    if settings.data is None:
-        raise UserError(f"Pass the real images to compare {source} with, as --data SOURCE.")
-    real = load_images(settings.data, size, settings)
     reading = DataSettings(
         channels=settings.channels, encoding=settings.encoding, max_unreadable=settings.max_unreadable
     )
-    images = load_images(source, size, replace(reading, value_range=real.value_range))
+    sizes = stored_sizes(source, reading)
+    if settings.data is None:
+        raise UserError(f"Pass the real images to compare {source} with, as --data SOURCE.")
+    size = _size_to_compare_at(source, sizes, settings.image_size)
+    # Images of one shape come from a generator whose real images were cropped to it. Others are all taken whole.
+    shapes = [*sizes, size] if isinstance(settings.image_size, tuple) else sizes
+    real = load_images(settings.data, size, settings, stretch=len({height / width for height, width in shapes}) > 1)
+    images = load_images(source, size, replace(reading, value_range=real.value_range), stretch=True)
     count = len(images) if settings.eval_samples is None else settings.eval_samples
     if count > len(images):
         raise UserError(f"{source} has {len(images):,} images, not {count:,}. Lower --eval-samples, or leave it out.")
@@ -113,12 +116,24 @@ def images_subject(source: str, settings: ScoreSettings, device: torch.device) -
     return Subject(scored, images.fingerprint, real, images.paths + real.paths, {"data": settings.data}, {})
 
 
+def _size_to_compare_at(source: str, sizes: dict[Size, str], asked: int | Size | None) -> Size:
+    if isinstance(asked, tuple):
+        return asked
+    shorter_sides = {min(size): name for size, name in sizes.items()}
+    if asked is None and len(shorter_sides) > 1:
+        listed = some_of([f"{name} has {side} px" for side, name in shorter_sides.items()])
+        raise UserError(f"The images of {source} differ in size: {listed}. Remove any strays, or pass --image-size.")
+    height, width = sorted(sizes, key=lambda size: size[1] / size[0])[len(sizes) // 2]
+    scale = 1 if asked is None else asked / min(height, width)
+    return round(scale * height), round(scale * width)
+
+
 def generator_subject(path: str, settings: ScoreSettings, device: torch.device) -> Subject:
     model = TrainedModel.from_pretrained(path, device=device, network=settings.network)
     takes, run = model.inputs, model.run_config
     with waiting("Sampling"):
         (picture,) = model.sample(embeddings=np.zeros(takes.embedding_dim) if takes.embedding_dim else None)
-    if settings.image_size is not None and picture.size != (settings.image_size,) * 2:
+    if settings.image_size not in (None, min(picture.size), picture.size[::-1]):
         size = f"{picture.width} x {picture.height}"
         raise UserError(f"This generator is scored at its own size, {size}. Leave out --image-size.")
     recipe = model.config["recipe"] | run.get("recipe", {})
@@ -222,10 +237,8 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     features = _features(images, real_images, extractor, sharing)
     if inception:
         earlier = scored.earlier_fid if settings.eval_samples is None and settings.eval_real_samples is None else {}
-        fewer = images.at_most(affordable_for_fid(earlier.get("generated_samples", scored.count), device))
-        fewer_real = real_images.at_most(affordable_for_fid(earlier.get("real_samples", len(real_rows)), device))
-        if fewer.chunks.count < scored.count or fewer_real.chunks.count < len(real_rows):
-            say("FID takes as few images as a CPU can afford. To take them all, pass --fid-features inception.")
+        fewer = images.at_most(earlier.get("generated_samples", scored.count))
+        fewer_real = real_images.at_most(earlier.get("real_samples", len(real_rows)))
         for_fid = _features(fewer, fewer_real, inception, sharing)
     is_main = accelerator.is_main_process
     accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
@@ -248,7 +261,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     result = {"format_version": _FORMAT_VERSION, **scores, "protocol": protocol}
     folder = folder or new_folder(Path("evaluations"), "scores")
     write_new(folder / "scores.json", f"{json.dumps(result, indent=2)}\n".encode())
-    samples = scored.images.first_pixels(are_generated=True, most_rows=scored.most_rows)[:_NEAREST_ROWS]
+    samples = scored.images.first_pixels(scored.most_rows)[:_NEAREST_ROWS]
     with waiting("Finding the nearest real images"):
         write_new(folder / "nearest.png", encoded(nearest_grid(samples, scored.real.images)))
     say(f"Wrote scores.json and nearest.png (each row: a sample, then its nearest real images) to {folder}")

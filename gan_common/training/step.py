@@ -45,6 +45,7 @@ class Step:
         """The number of steps that schedules span: `--steps` as it was when the run began."""
         self.timed = timed
         self.intervals: set[int] = set()  # that `every` was asked about, so that check_layout knows what it missed
+        self.was_due_only_as_last = False  # the latest answer of `every`
         self._last = last
         self._seed = seed
         self._device = device
@@ -64,7 +65,9 @@ class Step:
             and_last: Whether the work is also due in the run's last step.
         """
         self.intervals.add(interval)
-        return interval > 0 and (self.number % interval == 0 or (and_last and self.number == self._last))
+        is_on_schedule = interval > 0 and self.number % interval == 0
+        self.was_due_only_as_last = interval > 0 and not is_on_schedule and and_last and self.number == self._last
+        return is_on_schedule or self.was_due_only_as_last
 
     def batch(self, **streams: Stream | list[Stream]) -> Batch:
         """Draw this process's share of a global batch. Each call in a step is a new draw.

@@ -41,9 +41,9 @@ from gan_common.training import Batch, Player, ScheduleName, Stream, layout_safe
 PRESETS: dict[str, dict[str, Any]] = {
     "digits": {
         "channels": 3, "augment": "framed-digits", "repaint": 0.6, "steps": 4000, "lr": 3e-3, "momentum": 0.9,
-        "adversarial_weight": 0.3, "mcc_weight": 1.0,
+        "adversarial_weight": 0.3, "mcc_weight": 1.0, "align_after": 0.65,
     },
-    "small": {"backbone": "small"},  # the defaults below
+    "small": {"backbone": "small", "align_after": 0.65},
     "photos": {
         "backbone": "dinov2-small-pooled", "frozen_backbone": True, "steps": 400, "momentum": 0.9,
         "self_training_weight": 1.0, "method": "cdan", "adversarial_weight": 0.3,
@@ -189,6 +189,7 @@ def main(cfg: Settings) -> None:
     run = Run(cfg, accelerator)
     check(cfg)
     adapts, is_small = cfg.method != "source-only", cfg.backbone == "small"
+    self_trains = adapts and cfg.self_training_weight > 0
     image_size = cfg.image_size or (32 if is_small else 224)
     augment = cfg.augment or ("digits" if is_small else "photos")
     # Refuses what can't fit, before the data is read.
@@ -199,8 +200,9 @@ def main(cfg: Settings) -> None:
     classifier.load_pretrained()
     if cfg.frozen_backbone or cfg.self_training_weight:
         domains = with_features(run, domains, classifier.backbone)
-    if adapts and cfg.self_training_weight:
-        domains = with_guessed_labels(domains)
+    if self_trains:
+        domains = with_guessed_labels(domains, abstain=True)
+        adapts = self_trains = bool(domains.target and domains.target.labels.max() >= 0)  # or else adapting may hurt
 
     def stream(part: Part, batch_size: int, repaint: float = 0.0) -> Stream:
         if cfg.frozen_backbone:
@@ -253,7 +255,9 @@ def main(cfg: Settings) -> None:
 
     for step in run.steps(domains.batch_sizes):
         batch = step.batch(sources=source_streams, targets=target_streams)  # this process's share of each domain's
-        ramp = math.tanh(5 * min(step.number / step.horizon, 1))  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
+        progress = min((step.number / step.horizon - cfg.align_after) / (1 - cfg.align_after), 1)
+        aligns = adapts and progress > 0
+        ramp = math.tanh(5 * progress)  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
         mean_trust = []
 
         if domains.target:  # with source-only, D only watches
@@ -269,26 +273,27 @@ def main(cfg: Settings) -> None:
                         D.backward(loss, accuracy=accuracy)
 
         with T.turn(batch) as micro_batches:
-            if adapts and cfg.mcc_weight:
+            if aligns and cfg.mcc_weight:
                 mean_confusion = global_mean(confusion_terms, batch, TARGET)
             for micro in micro_batches:
                 with accelerator.accumulate(T.model):
-                    if adapts:
+                    if aligns or self_trains:
                         *sources, target = predict(micro.sources + micro.targets, mean_trust)
                     else:
                         sources = predict(micro.sources, mean_trust)
                     supervised = [cross_entropy(source.logits, source.labels) for source in sources]
                     loss = torch.stack([s.share * each for s, each in zip(sources, supervised, strict=True)]).sum()
                     parts = {f"source_{index}_loss": each for index, each in enumerate(supervised)}
-                    if adapts:
+                    if aligns:
                         parts["adversarial"] = ADVERSARIAL_TERMS[cfg.method](D, sources, target, ramp)
                         loss = loss + cfg.adversarial_weight * parts["adversarial"]
-                    if adapts and cfg.mcc_weight:
+                    if aligns and cfg.mcc_weight:
                         class_weights = class_shares.weights if class_shares else None
                         parts["mcc"] = class_confusion(confusion_terms(target.logits), mean_confusion, class_weights)
                         loss = loss + ramp * cfg.mcc_weight * parts["mcc"]
-                    if adapts and cfg.self_training_weight:
-                        parts["self_training"] = cross_entropy(target.logits, target.labels)
+                    if self_trains:  # an image without a guess counts as 0
+                        per_image = cross_entropy(target.logits, target.labels, ignore_index=-1, reduction="none")
+                        parts["self_training"] = per_image.mean()
                         loss = loss + cfg.self_training_weight * parts["self_training"]
                     T.backward(loss, **parts)
 

@@ -94,3 +94,18 @@ def test_the_pooled_features_are_the_class_token_and_the_mean_patch():
     halves = [384**0.5 * torch.nn.functional.normalize(each) for each in (tokens[:, 0], tokens[:, 1:].mean(1))]
     torch.testing.assert_close(backbone(images), torch.cat(halves, 1))
     assert backbone.size == 768
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_guesses_never_lose_to_the_probe_on_a_random_mix_of_classes(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.multinomial(150, rng.dirichlet(np.full(6, [0.05, 0.5, 5][seed % 3])))
+    source, labels, target, truth = shifted_clusters(counts)
+    plain = probe_scores(source, labels, target, 6).argmax(1)
+    assert np.mean(guess_labels(source, labels, target, 6) == truth) >= np.mean(plain == truth) - 0.02
+
+
+def test_nothing_is_guessed_where_the_features_form_no_classes():
+    source, labels, _, _ = shifted_clusters([1] * 6)
+    noise = np.random.default_rng(0).normal(size=(200, 40))
+    assert set(guess_labels(source, labels, noise, 6, abstain=True)) == {-1}

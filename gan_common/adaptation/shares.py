@@ -1,11 +1,13 @@
 """How common each class is in the target, estimated without its labels while the classifier trains."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gan_common._internal.limits import Limits
 from gan_common.data import Domains
 from gan_common.settings.fields import added
 from gan_common.training import Batch, MicroBatch, Player
@@ -21,6 +23,8 @@ class ShareSettings:
 
     match_shares: bool = added(False)
     """Weight each class by its estimated share of the target, in D's loss and in MCC."""
+    align_after: Annotated[float, Limits(0, 0.99)] = added(0.0)
+    """The share of the run that passes before the adversarial term and MCC begin, which entrench early mistakes."""
 
 
 class ClassShares:

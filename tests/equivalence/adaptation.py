@@ -17,14 +17,14 @@ from train_domain_adaptation import WARPS, Settings, main
 __all__ = ["Settings", "main"]
 
 FLAGS = "--backbone small --width 2 --batch-size 8 --image-size 12 --steps 5 --log-every 1 --eval-every 0"
-FLAGS += " --lr 0.2 --d-lr 0.2 --source {pictures}"
+FLAGS += " --lr 0.2 --d-lr 0.2 --align-after 0.25 --source {pictures}"
 _TARGET = "--target {pictures}/c"
 _THREE = "{pictures} {pictures} --source-batch-sizes 16 8 24 --source-image-sizes 8 12 16 --source-weights 1 0.5 3"
 CASES = {
     "source-only": f"{_THREE} --method source-only",
     "minimax": f"{_TARGET} --method minimax --augment none --adversarial-weight 0.5",
     "inverted": f"{_TARGET} --method inverted --d-input probabilities --augment photos",
-    "dann": f"{_THREE} {_TARGET} --method dann",
+    "dann": f"{_THREE} {_TARGET} --method dann --align-after 0",
     "cdan": f"{_TARGET} --method cdan --no-match-shares",
     "cdan-three-sources": f"{_THREE} {_TARGET} --method cdan --batch-size 16",
     "mcc": f"{_THREE} {_TARGET} --method dann --mcc-weight 0.7 --momentum 0.9",
@@ -118,15 +118,18 @@ def reference(cfg):
             row |= plain.prefixed(
                 "train/d_", d_learner.update(domain_loss([each.detach() for each in views], trust), factor)
             )
-        ramp = 2 / (1 + math.exp(-10 * step / cfg.steps)) - 1
-        if cfg.method in ("dann", "cdan"):
+        progress = (step - cfg.align_after * cfg.steps) / (cfg.steps - cfg.align_after * cfg.steps)
+        ramp = 2 / (1 + math.exp(-10 * progress)) - 1
+        if progress <= 0:
+            adversarial = 0
+        elif cfg.method in ("dann", "cdan"):
             adversarial = -ramp * domain_loss(views, trust)
         elif cfg.target:
             adversarial = -bce(D(views[-1]), 0) if cfg.method == "minimax" else bce(D(views[-1]), 1)
         else:
             adversarial = 0
         loss = supervised + cfg.adversarial_weight * adversarial
-        if cfg.mcc_weight:  # the target came last, so `logits` are its own
+        if cfg.mcc_weight and progress > 0:  # the target came last, so `logits` are its own
             mcc = papers_mcc(logits, class_weights / class_weights.mean())
             loss, row["train/task_mcc"] = loss + ramp * cfg.mcc_weight * mcc, mcc.item()
         rows.append(row | plain.prefixed("train/task_", t_learner.update(loss, factor)))

@@ -53,8 +53,7 @@ benchmark: .venv/.installed
 # Installs nothing, so that it uses the torch that PYTHON has for the GPU.
 gpu: export PYTHONPATH := $(CURDIR)
 gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device.')"
-	$(PYTHON) tests/gpu_checks.py; checks=$$?; $(PYTHON) benchmarks/gpu.py && exit $$checks
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 .venv/.installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv

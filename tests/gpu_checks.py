@@ -63,7 +63,7 @@ def train(recipe, folder, dtype=torch.float64, **changes):
     return folder
 
 
-class Checks(unittest.TestCase):
+class _OnTinyRuns(unittest.TestCase):
     def setUp(self):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
@@ -80,6 +80,8 @@ class Checks(unittest.TestCase):
         for key in norms:  # Adam would hide a gradient of the wrong scale
             self.assertAlmostEqual(metrics(run)[-1][key] / metrics(other)[-1][key], 1, delta=1e-9)
 
+
+class Checks(_OnTinyRuns):
     def test_accumulation_gives_the_same_run(self):
         for recipe in RECIPES:
             with self.subTest(recipe):
@@ -106,23 +108,6 @@ class Checks(unittest.TestCase):
                 shutil.rmtree(halves / "export")
                 train(recipe, halves, accumulation_steps=2, **options)
                 assert_identical(last_checkpoint(halves), last_checkpoint(self.train(recipe, **options)))
-
-    def test_compiled_equals_eager(self):
-        self.assert_same_run(self.train("dcgan", compile=True), self.train("dcgan"))
-        self.assertGreaterEqual(torch._dynamo.utils.counters["stats"]["unique_graphs"], 3)  # G, D, and D frozen
-        self.assertEqual(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], 0)
-
-    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
-    def test_compiled_equals_eager_with_a_penalty(self):
-        self.assert_same_run(self.train("penalty", compile=True), self.train("penalty"))
-
-    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
-    def test_compiled_follows_eager_in_low_precision(self):
-        options = {"dtype": torch.float32, "mixed_precision": "bf16", "log_every": 1, "g_lr": 0, "d_lr": 0}
-        compiled, eager = (metrics(self.train("dcgan", compile=each, **options)) for each in (True, False))
-        for row, expected in zip(compiled, eager, strict=True):
-            for key in ("train/d_loss", "train/g_loss", "train/d_grad_norm", "train/g_grad_norm"):
-                self.assertAlmostEqual(row[key] / expected[key], 1, delta=0.1)  # bf16 has 8 bits
 
     def test_a_deterministic_run_continues_bit_for_bit(self):
         options = {"dtype": torch.float32, "deterministic": True}
@@ -188,6 +173,25 @@ class Checks(unittest.TestCase):
             with self.subTest(recipe), register_optimizer_step_post_hook(forbid_waiting_in_steps_3_to_8):
                 run = self.train(recipe, dtype=torch.float32, mixed_precision="fp16", steps=9)
                 self.assertEqual(metrics(run)[-1]["step"], 9)
+
+
+class Compiling(_OnTinyRuns):
+    def test_compiled_equals_eager(self):
+        self.assert_same_run(self.train("dcgan", compile=True), self.train("dcgan"))
+        self.assertGreaterEqual(torch._dynamo.utils.counters["stats"]["unique_graphs"], 3)  # G, D, and D frozen
+        self.assertEqual(torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], 0)
+
+    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
+    def test_compiled_equals_eager_with_a_penalty(self):
+        self.assert_same_run(self.train("penalty", compile=True), self.train("penalty"))
+
+    @unittest.skipUnless(GPUS, "takes minutes on a CPU")
+    def test_compiled_follows_eager_in_low_precision(self):
+        options = {"dtype": torch.float32, "mixed_precision": "bf16", "log_every": 1, "g_lr": 0, "d_lr": 0}
+        compiled, eager = (metrics(self.train("dcgan", compile=each, **options)) for each in (True, False))
+        for row, expected in zip(compiled, eager, strict=True):
+            for key in ("train/d_loss", "train/g_loss", "train/d_grad_norm", "train/g_grad_norm"):
+                self.assertAlmostEqual(row[key] / expected[key], 1, delta=0.1)  # bf16 has 8 bits
 
 
 if __name__ == "__main__":

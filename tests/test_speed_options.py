@@ -119,3 +119,16 @@ def test_a_profile_of_two_processes_shows_their_communication(pictures):
     output = launch(DCGAN, f"{TINY} {QUIET} --data {pictures} --profile", processes=2)
     (milliseconds,) = re.findall(r"communication +([\d.]+) ms", output)
     assert float(milliseconds) > 0
+
+
+def test_make_gpu_leaves_a_table_whatever_fails_and_needs_neither_datasets_nor_wandb():
+    for package in ("datasets", "wandb", "imagecodecs"):
+        Path(f"{package}.py").write_text("raise ImportError")
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py"]
+    no_weights = {"HF_HOME": "nothing", "HF_HUB_OFFLINE": "1", "PYTHONPATH": f"{Path.cwd()}:{ROOT}"}
+    rows = complete([*command, "photos", "minimal"], succeeds=False, **no_weights)
+    assert "| photos | fp32 | failed: UserError: Can't fetch timm/resnet18" in rows
+    assert re.search(r"\| minimal \| fp32 \| [\d,]+ \|  \| \de", rows) and rows.endswith("Not passed: photos\n")
+    assert "| dcgan |  | stopped at its limit" in complete([*command, "dcgan", "--minutes=0.005"], succeeds=False)
+    flowers = "from gan_common.data import load_images; print(load_images('flowers-sample', 4).classes)"
+    assert "['daisy', 'dandelion'" in complete([sys.executable, "-c", flowers], **no_weights)

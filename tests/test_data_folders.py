@@ -315,7 +315,7 @@ def test_a_column_of_another_name_is_offered_and_not_guessed(name, capsys):
         ("metadata.jsonl", '{"file_name": "a.png"}\n{oops', "Line 2 of metadata.jsonl"),
         ("metadata.jsonl", '{"file_name": "a.png", "label": [1, 2]}', "one name or number"),
         ("metadata.csv", "file_name,text,label\na.png,a cat, sitting,cat", "Line 2 of metadata.csv has more cells"),
-        ("metadata.csv", 'file_name,label\na.png,"cat\nb.png,dog', "never closed"),
+        ("metadata.csv", 'file_name,label\na.png,"cat\nb.png,dog', "Line 2 .*never closed"),
         ("notes.txt", "", "has no labels"),
     ],
 )

@@ -133,6 +133,7 @@ def test_thin_classes_are_not_taken_for_smoothing():
         (np.s_[:, 3, 3], 65535),
         (np.s_[7, 3], 40000),
         (np.s_[7], 65535),
+        (np.s_[:, 3:7, 3:7], 65535),
         (np.s_[:, 9, 9], -9999),
     ],
 )
@@ -193,6 +194,20 @@ def test_measurements_are_no_classes_and_can_condition(source, values):
         load_images(source, 8, min_classes=2)
     data = load_images(source, 8, embedding_column="label")
     assert data.labels is None and data.embeddings[:, 0] == pytest.approx(values)
+
+
+def test_a_missing_measurement_does_not_make_classes_of_the_others():
+    write_images("data", {f"{number}.png": number for number in range(30)})
+    Path("data/labels.csv").write_text("file_name,label\n" + "".join(f"{n}.png,{n / 7 or 'NA'}\n" for n in range(30)))
+    with pytest.raises(UserError, match="measurements"):
+        load_images("data", 8, min_classes=2)
+
+
+def test_a_broken_table_of_captions_is_named():
+    write_images("data", {f"{number}.png": number for number in range(3)})
+    Path("data/metadata.tsv").write_text('file_name\ttext\n0.png\ta cat\n1.png\t"a dog\n2.png\ta cow\n')
+    with pytest.raises(UserError, match="Line 3 of metadata.tsv opens a quote"):
+        load_images("data", 8, captions=True)
 
 
 def test_lists_of_numbers_as_labels_are_offered_as_embeddings():

@@ -76,6 +76,11 @@ def test_what_cannot_be_logged_is_refused_at_the_call(value):
         toy().run.log({"mine": value})
 
 
+def test_the_runs_own_step_cannot_be_overwritten():
+    with pytest.raises(UserError, match="logs 'step' itself"):
+        toy().run.log({"step": 77})
+
+
 @pytest.mark.parametrize(
     ("number", "sweep", "is_preempted"),
     [(signal.SIGINT, False, False), (signal.SIGTERM, True, False), (signal.SIGTERM, False, True)],

@@ -44,7 +44,8 @@ def embedding_of(item: Item) -> np.ndarray:
     if vector.ndim != 1 or not vector.size:
         raise UserError(
             f"The embedding of {item.name} is not one list of numbers, nor one number: {cell!r:.60}\n"
-            "--embedding-column needs a number or a vector for each image. For text, pass --captions."
+            "--embedding-column needs a number or a vector for each image, with points for decimals. For text, pass "
+            "--captions."
         )
     if not np.isfinite(vector).all():
         raise UserError(f"The embedding of {item.name} is not finite: it has a NaN, a null or an infinity. Repair it.")

@@ -311,10 +311,11 @@ def _require_labels(name: str, entry: Entry, labels: np.ndarray, min_classes: in
 
 def _are_measurements(classes: list[str], counts: np.ndarray) -> bool:
     """Many numbers, which have fractions, or else leave gaps and mostly occur once. Class numbers do neither."""
-    try:
-        numbers = np.array([float(each.replace(",", ".")) for each in classes])
-    except ValueError:
-        return False
-    if len(numbers) <= _MOST_NUMBERED_KINDS or not np.isfinite(numbers).all():
+    found = []
+    for name in classes:
+        with suppress(ValueError):  # such as NA
+            found.append(float(name.replace(",", ".")))
+    numbers = np.array(list(filter(math.isfinite, found)))
+    if len(numbers) <= max(_MOST_NUMBERED_KINDS, len(classes) / 2):
         return False
     return bool((numbers % 1).any() or (np.ptp(numbers) > 2 * len(numbers) and np.median(counts) == 1))

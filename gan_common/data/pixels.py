@@ -25,6 +25,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, for each number of channels
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE_IS_ZERO = 0
 _FARTHEST = 4  # that a value may lie beyond the bulk of a collection, in widths of that bulk, and still set its range
+_SATURATED = 65535
 _FAINTEST = 1 / 8  # of its alpha's contrast: an image that has less, once it is laid over white, is lost
 _NO_DATA_TAG = 42113  # GDAL's, for the value that marks the holes in a map
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -188,6 +189,8 @@ def orientation_of(image: Image.Image) -> int:
 
 def _bulk_of(values: np.ndarray, is_known: np.ndarray) -> Range:
     """What a hundredth of an image reaches, or a block of 2 x 2. A hot or dead pixel does neither."""
+    if (is_unsaturated := is_known & (values != _SATURATED)).any():  # hot pixels also come in clusters
+        is_known = is_unsaturated
     low, high = np.quantile(values[is_known].astype(np.float64), [0.01, 0.99])
     if min(values.shape[:2]) > 1:
         filled = values if is_known.all() else np.where(is_known, values, (low + high) / 2)

@@ -126,6 +126,8 @@ class Output:
 
     def add_to_row(self, key: str, value: Any, *, shows_data: bool) -> None:
         """What could not be saved is refused now, and not on the way to a checkpoint."""
+        if key in ("step", "images_seen", "_step"):
+            raise UserError(f"The run logs {key!r} itself, and draws every chart against it. Choose another key.")
         if isinstance(value, Image.Image):
             value = value.copy() if value.mode in _PNG_MODES else value.convert("RGB")
             value.info[FREE_OF_DATA] = not shows_data

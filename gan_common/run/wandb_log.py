@@ -94,7 +94,7 @@ class WandbLog:
 
     def log(self, row: dict[str, Any]) -> None:
         if self._run is not None and row["step"] not in self._steps_it_has:
-            with self._forgiving():
+            with self._forgiving(), self._staging_in_the_run_folder():  # a table is an artifact
                 sent = {key: self._to_send(each) for key, each in row.items()}
                 sent = {key: each for key, each in sent.items() if each is not None or row[key] is None}
                 # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.

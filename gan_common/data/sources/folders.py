@@ -77,6 +77,8 @@ def list_tree(tree: Tree, selection: Selection) -> Listing:
         conditions.update({image: [text] for image, (text, _) in texts.items()})
         notes += next((doubts for _, doubts in texts.values() if doubts), [])  # one is enough
         metadata.tables += beside.values()
+    elif selection.captions and not columns and metadata.notes:  # they say why no table was used
+        raise UserError("\n".join(["The data has no captions.", *metadata.notes]))
     elif column := choose_condition_column(columns, selection):
         columns.remove(column)
         for image, row in rows:  # an image with several captions counts once for each

@@ -159,8 +159,9 @@ def _csv_rows(name: str, text: str, is_header: Callable[[str], bool], names_imag
         unquoted = any(map(str.strip, cells[len(header) :]))
         is_file = is_image_name if any(is_image_name(cell.strip()) for cell in cells) else names_image
         if unquoted or any(_swallowed_rows(cell, delimiter, is_file) for cell in cells):
-            problem = "has more cells than the header" if unquoted else "ends a cell whose quote was never closed"
-            raise UserError(f"Line {start + reader.line_num} of {name} {problem}. Put such text between double quotes.")
+            problem = "has more cells than the header" if unquoted else "opens a quote that is never closed"
+            line = start + reader.line_num - sum(cell.removesuffix("\n").count("\n") for cell in cells)
+            raise UserError(f"Line {line} of {name} {problem}. Put such text between double quotes.")
         if any(map(str.strip, cells)) and list(map(plain_name, cells)) != plain_header:
             rows.append({column: cell.strip() for column, cell in zip(header, cells, strict=False) if column})
     return rows

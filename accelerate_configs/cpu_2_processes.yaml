@@ -1,4 +1,4 @@
-# Two real DDP ranks on the CPU, to try a distributed run without GPUs.
+# Two real ranks on the CPU, to try a distributed run without GPUs.
 # MULTI_CPU would silently start one process, so this uses the GPU launcher with the GPUs hidden.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

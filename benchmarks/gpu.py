@@ -1,11 +1,12 @@
 """`make gpu`: a table of each script's defaults beside the textbook loop, and then the GPU's tests.
 
-    python benchmarks/gpu.py [--minutes 9] [--steps 100] [PART ...]
+    python benchmarks/gpu.py [--minutes 9] [--steps 127] [PART ...]
 
 Each part is a process of its own with a time limit, and prints its rows as it gets them. One that fails says why, and
 the others go on. Without a CUDA device it all runs on the CPU, as a rehearsal.
 
-The first half of the steps warms up and the second is timed. "Gap to the CPU" is the largest relative difference
+The first half of the steps warms up and the second is timed, so 2 ** n - 1 steps leave the checked ones out.
+"Gap to the CPU" is the largest relative difference
 between the losses and gradient norms of step 1 here and in float32 on the CPU. The learning rates are the recipe's, so
 it includes what Adam's first update makes of rounding.
 """
@@ -79,7 +80,7 @@ def measure_recipe(recipe: str, precision: str, steps: int, on_the_cpu: Callable
     flag = f"--mixed-precision {PRECISIONS[precision]}"
     first = train(recipe, f"{flag} --steps 1")  # here cuDNN tries its kernels, in memory that training does not need
     forget_peak_memory()
-    speed = train(recipe, f"{flag} --steps {steps} --log-every {steps // 2}")["perf/images_per_s"]
+    speed = train(recipe, f"{flag} --steps {steps} --log-every {(steps + 1) // 2}")["perf/images_per_s"]
     return [f"{speed:,.0f}", peak_memory(), f"{gap(first, on_the_cpu()):.0e}"]
 
 
@@ -181,7 +182,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(every_part))
     parser.add_argument("--minutes", type=float, default=9, help="the limit for all of it")
-    parser.add_argument("--steps", type=int, default=100 if torch.cuda.is_available() else 2)
+    parser.add_argument("--steps", type=int, default=127 if torch.cuda.is_available() else 3)
     parser.add_argument("--rows", help=argparse.SUPPRESS)  # these two are how it starts its own processes
     parser.add_argument("--first-step", help=argparse.SUPPRESS)
     asked = parser.parse_args()

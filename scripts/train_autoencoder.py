@@ -60,6 +60,8 @@ class Settings(FineTuneSettings, EvalSettings, CropSettings, RunSettings):
 
     batch_size: Count = 8
     """The global batch: images per update, over all processes and accumulation steps."""
+    norm_group: Count = 1
+    """Samples that a loss sees together. Raise it if you add BatchNorm, or a loss that compares samples."""
     steps: Count = 2000
     """Updates of the autoencoder."""
     d_start: int = 250

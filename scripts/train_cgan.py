@@ -129,7 +129,7 @@ def main(cfg: Settings) -> None:
     other_conditions, noise = array_stream(conditions), normal(cfg.latent_dim)
 
     def make_player(network: nn.Module, lr: float) -> Player:
-        layout_safe(network, cfg.norm_group)  # its BatchNorm no longer depends on how the batch is split
+        layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
         optimizer = torch.optim.Adam(network.parameters(), lr, cfg.betas, fused=True)
         schedule = lr_schedule(cfg.lr_schedule, cfg.warmup_steps)
         return Player(network, optimizer, accelerator, schedule=schedule, max_grad_norm=cfg.max_grad_norm)

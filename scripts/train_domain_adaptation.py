@@ -216,7 +216,7 @@ def main(cfg: Settings) -> None:
     shares = [weight / sum(domains.weights) for weight in domains.weights] + [1.0]
 
     def make_player(network: nn.Module, groups: list[dict[str, Any]], momentum: float = 0.5) -> Player:
-        layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split
+        layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
         optimizer = torch.optim.Adam(groups, betas=(momentum, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule, warmup_steps=100))
 

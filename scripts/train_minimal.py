@@ -50,7 +50,7 @@ def build_discriminator(channels: int) -> nn.Module:
 
 
 def discriminator_loss(real_logits: Tensor, fake_logits: Tensor) -> Tensor:
-    """-log D(x) - log(1 - D(G(z))), of Goodfellow et al. 2014. A loss is always a mean over samples."""
+    """-log D(x) - log(1 - D(G(z))), of Goodfellow et al. 2014."""
     return softplus(-real_logits).mean() + softplus(fake_logits).mean()
 
 
@@ -66,7 +66,7 @@ def main(cfg: Settings) -> None:
     images, noise = image_stream(data), normal(cfg.latent_dim)
 
     def make_player(network: nn.Module) -> Player:
-        layout_safe(network, cfg.norm_group)  # its BatchNorm and dropout no longer depend on how the batch is split
+        layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
         return Player(network, torch.optim.Adam(network.parameters(), cfg.lr, (0.3, 0.95), fused=True), accelerator)
 
     generator, discriminator = build_generator(cfg.latent_dim, data.channels), build_discriminator(data.channels)
@@ -77,7 +77,7 @@ def main(cfg: Settings) -> None:
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
     for step in run.steps():
-        batch = step.batch(real=images, z=noise)  # this process's share. Draw whatever is random here.
+        batch = step.batch(real=images, z=noise)  # this process's share of the global batch
 
         with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
             for micro in micro_batches:

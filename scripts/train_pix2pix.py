@@ -63,6 +63,8 @@ class Settings(FineTuneSettings, EvalSettings, PairSettings, RunSettings):
 
     batch_size: Count = 8
     """The global batch: pairs per update, over all processes and accumulation steps."""
+    norm_group: Count = 1
+    """Samples that a loss sees together. Raise it if you add BatchNorm, or a loss that compares samples."""
     steps: Count = 2000
     """Updates of the generator."""
     l1_weight: float = 5.0
@@ -104,7 +106,7 @@ def main(cfg: Settings) -> None:
     adversarial = AdversarialLoss("non-saturating")
 
     def make_player(network: nn.Module) -> Player:
-        layout_safe(network, cfg.norm_group)  # its dropout no longer depends on how the batch is split
+        layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
         optimizer = torch.optim.Adam(network.parameters(), cfg.lr, (0.5, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule))
 

@@ -69,6 +69,8 @@ class Settings(FineTuneSettings, SegmentationSettings, RunSettings):
 
     batch_size: Count = 8
     """The target's global batch, and the source's unless --source-batch-size says otherwise."""
+    norm_group: Count = 1
+    """Samples that a loss sees together. Raise it if you add BatchNorm, or a loss that compares samples."""
     source_batch_size: Count | None = None
     """The source's global batch."""
     steps: Count = 1000
@@ -106,7 +108,7 @@ def main(cfg: Settings) -> None:
     fine_tune(cfg, run, T=segmenter, D=discriminator)  # --init-from and --freeze
 
     def make_player(network: torch.nn.Module, groups: list[dict[str, Any]], momentum: float) -> Player:
-        layout_safe(network, cfg.norm_group)  # for any BatchNorm or dropout that you add
+        layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
         optimizer = torch.optim.Adam(groups, betas=(momentum, 0.999), fused=True)
         return Player(network, optimizer, accelerator, schedule=lr_schedule(cfg.lr_schedule, warmup_steps=20))
 

@@ -5,6 +5,7 @@ Under a launcher it trains every case. Usage: habits.py OUTPUT
 
 import random
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -118,7 +119,7 @@ def checkpointed_loss(t, micro, reentrant=False):
     return F.softplus(-real).mean() + F.softplus(fake).mean()
 
 
-def case(layer=nn.Identity, loss=plain_loss, *, reason="draws random numbers", **others):
+def case(layer=nn.Identity, loss=plain_loss, *, reason=None, **others):
     make = layer if isinstance(layer, type) else lambda: Layer(layer)
     return SimpleNamespace(**{"layer": make, "loss": loss, "reason": reason, "real": normal(4), "flags": {}} | others)
 
@@ -132,43 +133,61 @@ def with_a_frozen_network(t, micro):
     return plain_loss(t, micro) + t.D(t.frozen(micro.real)).square().mean()
 
 
-def with_a_mean_in_the_loop(t, micro):
-    first = t.D(micro.real).mean()
-    return first * t.batch.mean(lambda each: t.D(each.real)).sum() + plain_loss(t, micro)
+def with_an_edited_batch(t, micro):
+    micro.real.mul_(1.5)
+    micro.z = 2 * micro.z
+    return joined_loss(t, micro)
 
 
-CHANGES, MIXES = "changes in a forward pass", "mixes the samples"
+def with_rows_that_are_too_long(t, micro):
+    return plain_loss(t, micro) + t.D.network[1]((micro.real[:, 0] > 0).long()).square().mean()
+
+
+class Table(nn.Embedding):
+    def __init__(self):
+        super().__init__(2, 4, max_norm=1.0)
+
+    def forward(self, x):
+        return x if x.is_floating_point() else super().forward(x)
+
+
+# With a reason, a process says it and goes one group at a time. Without, it joins its groups.
+UNSHARED, MIXES = "groups can't share", "mixes the samples"
 CASES = {
     "torch-noise": case(lambda layer, x: x + torch.randn_like(x)),
-    "python-branch": case(lambda layer, x: layer.extra(x) if random.random() < 0.3 else x),
-    "numpy-noise": case(lambda layer, x: x * np.random.rand()),
-    "late-draw": case(lambda layer, x: x + torch.randn_like(x) if now.step == 2 else x),
+    "python-branch": case(lambda layer, x: layer.extra(x) if random.random() < 0.3 else x, reason=UNSHARED),
+    "numpy-noise": case(lambda layer, x: x * np.random.rand(), reason=UNSHARED),
+    "one-draw-for-all": case(lambda layer, x: x * torch.rand(1), reason=UNSHARED),
+    "late-draw": case(lambda layer, x: x + torch.randn_like(x) if now.step == 3 else x),
+    "late-mixing": case(lambda layer, x: x - x.mean(0) if now.step == 3 else x, reason=MIXES),
     "draw-in-loss": case(loss=lambda t, micro: plain_loss(t, micro) + t.D(torch.randn_like(micro.real)).mean()),
     "late-draw-in-g-turn": case(late_g_noise=True),
-    "draw-in-stream": case(real=lambda draw: torch.rand_like(normal(4)(draw)), reason="a stream draws"),
-    "running-mean": case(running_mean, reason=CHANGES),
-    "running-maximum": case(running_maximum, reason=CHANGES),
-    "forked-noise": case(forked_noise),
+    "draw-in-stream": case(real=lambda draw: torch.rand_like(normal(4)(draw))),
+    "running-mean": case(running_mean, reason=MIXES),
+    "running-maximum": case(running_maximum, reason=MIXES),
+    "forked-noise": case(forked_noise, reason=MIXES),
     "faded-in": case(lambda layer, x: x + layer.alpha * x.std(0).mean(), reason=MIXES),
     "softmax-over-samples": of_modules(lambda: nn.Softmax(0), reason=MIXES),
-    "power-iteration": case(power_iteration, reason=CHANGES),
-    "late-state": case(late_state_through_data, reason=CHANGES),
-    "counter": case(counter, reason=CHANGES),
-    "new-attribute": case(first_sight, reason=CHANGES),
-    "normalised-weights": case(normalised_weights, reason=CHANGES),
+    "power-iteration": case(power_iteration),
+    "late-state": case(late_state_through_data, reason=MIXES),
+    "counter": case(counter),
+    "new-attribute": case(first_sight, reason=MIXES),
+    "normalised-weights": case(normalised_weights),
     "minibatch-deviation": case(strided_deviation, reason=MIXES),
-    "batch-norm-subclass": of_modules(lambda: type("Own", (nn.BatchNorm1d,), {})(4), reason="is a BatchNorm"),
-    "skipped-batch-norm": of_modules(lambda: Branch(nn.Linear(4, 4), nn.BatchNorm1d(4))),
-    "dropout-on-a-cat": of_modules(lambda: nn.Dropout(0.3), joined_loss),
-    "checkpointed-dropout": of_modules(lambda: nn.Dropout(0.3), checkpointed_loss),
-    "reentrant": case(lambda layer, x: x + KeyedNoise()(x), lambda *args: checkpointed_loss(*args, reentrant=True)),
-    "frozen-network": case(loss=with_a_frozen_network, reason=CHANGES),
-    "mean-in-the-loop": case(counter, with_a_mean_in_the_loop, reason=CHANGES, flags={"batch_size": 24}),
-    # These stay on the fast path.
-    "growing": case(lambda layer, x: layer.extra(x) if now.step % 2 == 0 else x, reason=None),
-    "rare-rows": case(rare_rows, reason=None),
-    "lazy-penalty": case(loss=lambda t, micro: plain_loss(t, micro), reason=None, has_penalty=True),
-    "draw-between-turns": case(loss=lambda t, micro: t.coin * plain_loss(t, micro), reason=None),
+    "batch-norm-subclass": of_modules(lambda: type("Own", (nn.BatchNorm1d,), {})(4)),
+    "skipped-batch-norm": of_modules(lambda: Branch(nn.Linear(4, 4), nn.BatchNorm1d(4)), reason=UNSHARED),
+    "dropout-on-a-cat": of_modules(lambda: nn.Dropout(0.3), joined_loss, reason=MIXES),
+    "checkpointed-dropout": of_modules(lambda: nn.Dropout(0.3), checkpointed_loss, reason=UNSHARED),
+    "reentrant": case(
+        lambda layer, x: x + KeyedNoise()(x), partial(checkpointed_loss, reentrant=True), reason=UNSHARED
+    ),
+    "frozen-network": case(loss=with_a_frozen_network),
+    "edited-batch": case(loss=with_an_edited_batch),
+    "max-norm": of_modules(Table, with_rows_that_are_too_long, reason=UNSHARED),
+    "growing": case(lambda layer, x: layer.extra(x) if now.step % 2 == 0 else x),
+    "rare-rows": case(rare_rows),
+    "lazy-penalty": case(loss=lambda t, micro: plain_loss(t, micro), has_penalty=True),
+    "draw-between-turns": case(loss=lambda t, micro: t.coin * plain_loss(t, micro)),
 }
 EXACT_CASES = ["python-branch", "late-draw", "running-mean", "new-attribute", "skipped-batch-norm", "rare-rows"]
 

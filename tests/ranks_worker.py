@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import train_cgan
 import train_dcgan
@@ -23,7 +22,6 @@ from gan_common._internal.processes import from_all, wait_patiently
 from gan_common.evaluation import EvalSettings, FrechetScore, validate
 from gan_common.models import DCGANGenerator
 from gan_common.training import positions
-from gan_common.training.ddp import _settle_buckets
 from support import TINY, reset_accelerate, train, write_images
 from test_global_gradients import networks, play_with_gradients
 from toy import toy
@@ -47,18 +45,29 @@ def overflow_on_one_rank():
 
 
 def reductions_per_turn():
-    t, reductions = toy(accumulation_steps=4, output_dir="reductions"), []
+    t, sizes, usual = toy(accumulation_steps=2, output_dir="reductions"), [], torch.distributed.all_reduce
 
-    def counted(name, bucket):
-        reductions.append(name)
-        return allreduce_hook(None, bucket)
+    def counted(tensor, *args):
+        sizes.extend([len(tensor)] * tensor.is_floating_point())
+        usual(tensor, *args)
 
-    t.G.model.register_comm_hook("G", counted)
-    t.D.model.register_comm_hook("D", counted)
     for batch in t.batches():
         for player in (t.D, t.G):
-            t.play(player, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
-    return reductions
+            with patch.object(torch.distributed, "all_reduce", counted):
+                t.play(player, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
+    return sizes
+
+
+def joining_on_one_rank():
+    """The second process alone meets a reason to go by groups, and logs a value that the first lacks."""
+    t = toy(output_dir="one rank")
+    for batch in t.batches():
+        with t.D.turn(batch) as micro_batches:
+            for micro in micro_batches:
+                with t.accelerator.accumulate(t.D.model):
+                    logged = {"rows": torch.tensor(len(micro.real))} if RANK else {}
+                    t.D.backward(t.D(micro.real).mean(), **logged)
+    return [t.D.logged("rows").item(), from_all(bool(t.D.state_dict()["one_group_at_a_time"]))]
 
 
 def error_of(scene):
@@ -69,7 +78,7 @@ def error_of(scene):
 
 
 def unused_parameter():
-    """Under DDP itself. One rank uses `rare` in step 1, and none uses it later or ever uses `spare`."""
+    """One rank uses `rare` in step 1, and none uses it later or ever uses `spare`."""
     discriminator = nn.Linear(4, 1)
     discriminator.spare, discriminator.rare = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
     t, history = toy(discriminator=discriminator, output_dir="unused"), []
@@ -78,16 +87,6 @@ def unused_parameter():
         t.play(t.D, batch, lambda micro, factor=factor: (factor * t.D(micro.real)).mean())
         history.append([discriminator.spare.item(), round(abs(discriminator.rare.item() - 1), 5)])
     return history
-
-
-def accumulating_the_wrong_model():
-    t = toy(accumulation_steps=2, output_dir="wrong")
-
-    def scene():
-        with t.D.turn(next(t.batches())) as micro_batches, t.accelerator.accumulate(t.G.model):
-            t.D.backward(t.D(next(micro_batches).real).mean())
-
-    return error_of(scene)
 
 
 def different_initial_weights():
@@ -144,13 +143,13 @@ def a_global_mean_inside_an_uneven_loop():
 
 
 def masks_and_counts():
-    batch = next(toy(output_dir="masks", batch_size=5).run.steps()).batch(place=positions())
+    batch = next(toy(output_dir="masks", batch_size=5, norm_group=1).run.steps()).batch(place=positions())
     is_odd = lambda micro: micro.place % 2 == 1  # noqa: E731
     return [batch.gather(is_odd).tolist(), batch.sum(is_odd).item(), round(batch.mean(is_odd).item(), 6)]
 
 
 def global_gradients():
-    """Over uneven shares, and DDP must still serve the turn that follows. `seen` compares the ranks."""
+    """Over uneven shares, with a turn after them. `seen` compares the ranks."""
     seen = []
     for exact in (False, True):
         reset_accelerate()
@@ -212,14 +211,6 @@ def given_different_things():
     return errors
 
 
-def with_inputs_moved_as_on_a_gpu():
-    network = nn.Linear(4, 1)
-    model = nn.parallel.DistributedDataParallel(network)
-    model.device_ids = [0]  # which sends arguments down another path
-    _settle_buckets(model, network)
-    return network.weight.grad is None
-
-
 def slower_than_the_timeout():
     torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
     time.sleep(4 * RANK)
@@ -242,7 +233,7 @@ SCENES = [
     overflow_on_one_rank,
     reductions_per_turn,
     unused_parameter,
-    accumulating_the_wrong_model,
+    joining_on_one_rank,
     different_initial_weights,
     drifting_apart,
     infinite_loss_on_one_rank,
@@ -252,7 +243,6 @@ SCENES = [
     global_gradients,
     validating_on_the_host,
     given_different_things,
-    with_inputs_moved_as_on_a_gpu,
     slower_than_the_timeout,
 ]
 

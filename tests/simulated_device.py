@@ -128,6 +128,8 @@ def _note_what_fails_on_cuda(kind, args):
 
 
 def _collective(name, usual, *args, **kwargs):
+    if any(isinstance(each, torch.distributed.ProcessGroup) for each in (*args, *kwargs.values())):  # the hosts' own
+        return usual(*args, **kwargs)
     if any(isinstance(each, torch.Tensor) and not isinstance(each, OnDevice) for each in tree_leaves((args, kwargs))):
         faults.append(f"NCCL's {name} takes no tensor of the host")
     collectives.append(name)

@@ -18,6 +18,7 @@ from gan_common.evaluation.extractors import load_extractor  # noqa: E402
 from gan_common.models.backbones import DinoFeatures  # noqa: E402
 from gan_common.run.loop import Loop  # noqa: E402
 from gan_common.trained import ScoreSettings, TrainedModel, score  # noqa: E402
+from gan_common.training.context import current_context  # noqa: E402
 from script_cases import SCRIPTS, small_extractor, train_case  # noqa: E402
 from support import reset_accelerate  # noqa: E402
 from test_simulated_device import BUDGETS, DEFAULTS, LIKE_THE_CPU, VARIANTS  # noqa: E402
@@ -34,24 +35,25 @@ def after(loop, step, progress, usual=Loop._after):
     device.host_reads.clear()
 
 
-def second_step(case, run):
-    """The first is watched for mistakes, and the last is logged and saved."""
-    train_case(case, run, PICTURES, "--steps 3")
-    return steps[2]
+def ordinary_step(case, run):
+    """Steps 1, 2 and 4 are checked, and the last is logged and saved."""
+    train_case(case, run, PICTURES, "--steps 4")
+    return steps[3]
 
 
 def whole_life(name):
-    seen = second_step(SCRIPTS[name], name)
+    """Past the horizon, no ramp moves far enough to be checked."""
+    ordinary_step(SCRIPTS[name], name)
     train_case(
-        SCRIPTS[name], name, PICTURES, "--steps 4", extractor=load_extractor if name == "cgan" else small_extractor
+        SCRIPTS[name], name, PICTURES, "--steps 12", extractor=load_extractor if name == "cgan" else small_extractor
     )
-    return seen
+    return steps[11]
 
 
 def in_float64(name):
     torch.set_default_dtype(torch.float64)
     try:
-        return second_step(VARIANTS[name], name)
+        return ordinary_step(VARIANTS[name], name)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -65,11 +67,11 @@ def after_training():
 
 def planted(mistake):
     reset_accelerate()
-    t = toy(output_dir=mistake)
-    factors = {"mixing": lambda micro: torch.ones(8, 1), "reading": lambda micro: micro.z.sum().item()}
+    t = toy(output_dir=mistake, steps=4)
+    factors = {"mixing": lambda micro: torch.ones(8, 1), "reading": lambda micro: 1 + 0 * micro.z.sum().item()}
     for batch in t.batches():
         t.play(t.D, batch, lambda micro: (t.D(micro.real) * factors[mistake](micro)).mean())
-    return steps[2]
+    return steps[3]
 
 
 def masks(accumulation, width):
@@ -82,7 +84,7 @@ def masks(accumulation, width):
         return t.G(micro.z).mean()
 
     t.play(t.G, next(t.batches()), loss)
-    return torch.cat(drawn)
+    return torch.cat(drawn[:accumulation])
 
 
 def dropout(width):
@@ -121,7 +123,9 @@ def most_bytes_saved(case, flags):
 
     def pack(tensor):
         nonlocal most
-        held.add(saved := Saved(tensor))
+        saved, context = Saved(tensor), current_context()
+        if not (context and context.is_trial):  # which is in float32
+            held.add(saved)
         most = max(most, sum({each.storage.data_ptr(): each.storage.nbytes() for each in held}.values()))
         return saved
 
@@ -152,8 +156,8 @@ def attempt(scene, *arguments):
 Loop._after = after
 seen = {name: attempt(whole_life, name) for name in SCRIPTS}
 seen |= {name: attempt(in_float64, name) for name in LIKE_THE_CPU}
-seen |= {name: attempt(second_step, case, name) for name, case in VARIANTS.items() if name not in seen}
-seen |= {name: attempt(second_step, case, name) for name, (case, _) in BUDGETS.items()}
+seen |= {name: attempt(ordinary_step, case, name) for name, case in VARIANTS.items() if name not in seen}
+seen |= {name: attempt(ordinary_step, case, name) for name, (case, _) in BUDGETS.items()}
 seen |= {name: attempt(planted, name) for name in ("mixing", "reading")}
 seen |= {f"dropout of {width}": attempt(dropout, width) for width in (500, 80_000, 300_000)}
 seen |= {f"bytes of {name}": attempt(bytes_for_two_samples, case) for name, case in DEFAULTS.items()}

@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from gan_common.run import parse_settings
+from gan_common.training.context import current_context
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -24,6 +25,11 @@ DCGAN = ROOT / "scripts" / "train_dcgan.py"
 
 TINY = "--architecture dcgan --width 4 --latent-dim 8 --batch-size 16 --norm-group 2 --steps 4 --log-every 1"
 QUIET = "--eval-every 0 --sample-every 0 --wandb disabled"
+
+
+def is_a_trial():
+    """Whether the current pass is one that a check adds, in full precision."""
+    return (context := current_context()) is not None and context.is_trial
 
 
 def reset_accelerate():

@@ -94,7 +94,7 @@ def test_the_baseline_is_free_of_the_target(data, pictures):
 
 def test_every_test_image_counts_once_on_any_layout_and_classes_match_by_name(data):
     patterns("test", {"bars": 61, "lines": 90}, seed=2)
-    flags = f"{SMALL} {data} --target-test test --steps 60 --eval-every 60 --lr 0.02 --augment none"
+    flags = f"{SMALL} {data} --target-test test --steps 60 --eval-every 60 --lr 0.02 --augment none --norm-group 4"
     launch(ROOT / "scripts" / "train_domain_adaptation.py", f"{flags} --output-dir run --wandb offline", processes=2)
     row, test, classifier = metrics("run")[-1], load_images("test", 8), load_export("run")
     guesses = classifier(torch.tensor(test.images) / 127.5 - 1)[0].argmax(1)

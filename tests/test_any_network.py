@@ -105,7 +105,7 @@ def test_each_group_turn_and_step_draws_its_own_numbers_and_a_shared_pass_repeat
         for _ in range(2):
             t.play(t.D, batch, loss)
     assert [len(set(each)) for each in zip(*drawn[1:], strict=True)] == [3 * 2 * 4] * 3  # the first pass was undone
-    assert torch.equal(torch.cat(shared[1:5]), torch.cat(shared[5:9]))
+    assert torch.equal(torch.cat(shared[-8:-4]), torch.cat(shared[-4:]))
 
 
 def test_a_named_turn_logs_beside_the_usual_one():
@@ -121,24 +121,23 @@ def test_a_named_turn_logs_beside_the_usual_one():
         lambda layer, x: x - x.mean(0).detach(),
         lambda layer, x: x + x.roll(1, 0),
         lambda layer, x: x / len(x),
-        lambda layer, x: x + x.view(-1, 2, 4).mean(1).repeat_interleave(2, 0),
-        lambda layer, x: F.batch_norm(x, None, None, training=True),
+        lambda layer, x: x + x.view(2, -1, 4).mean(0).repeat(2, 1),
         lambda layer, x: x + layer.gate * x.amax(0),
     ],
 )
 def test_every_way_to_mix_samples_is_noticed(mixing, capsys):
     t = toy(discriminator=nn.Sequential(nn.Linear(4, 4), Layer(mixing)))
-    t.play(t.D, next(t.batches()), lambda micro: t.D(micro.real).mean())
+    t.play(t.D, next(t.batches()), lambda micro: t.D(micro.real).square().mean())
     assert "D mixes the samples" in capsys.readouterr().out
 
 
 def test_mixing_is_noticed_in_a_part_and_when_a_network_has_grown(capsys):
     t = toy(discriminator=nn.ModuleDict({"part": Layer(lambda layer, x: layer.extra(x - x.mean(0)))}))
-    t.play(t.D, next(t.batches()), lambda micro: t.D.network.part(micro.real).mean())
-    assert "D.part mixes the samples" in capsys.readouterr().out
+    t.play(t.D, next(t.batches()), lambda micro: t.D.network.part(micro.real).square().mean())
+    assert "D mixes the samples" in capsys.readouterr().out
     t = toy(discriminator=Layer(lambda layer, x: layer.gate + (x - x.mean(0) if x.shape[1] > 3 else x)), output_dir="b")
     for batch, stream in zip(t.batches(), ["z", "z", "real"], strict=True):
-        t.play(t.D, batch, lambda micro, stream=stream: t.D(getattr(micro, stream)).mean())
+        t.play(t.D, batch, lambda micro, stream=stream: t.D(getattr(micro, stream)).square().mean())
         assert ("D mixes the samples" in capsys.readouterr().out) == (stream == "real")
 
 
@@ -146,7 +145,7 @@ def test_mixing_is_noticed_when_the_script_switches_it_on(capsys):
     t = toy(discriminator=Layer(lambda layer, x: layer.extra(x - x.mean(0) if layer.calls else x)))
     for batch, is_on in zip(t.batches(), [False, False, True], strict=True):
         t.D.network.calls = is_on
-        t.play(t.D, batch, lambda micro: t.D(micro.real).mean())
+        t.play(t.D, batch, lambda micro: t.D(micro.real).square().mean())
         assert ("D mixes the samples" in capsys.readouterr().out) == is_on
 
 
@@ -240,27 +239,30 @@ def test_a_network_that_keeps_activations_in_a_list_is_averaged():
 ON_A_DEVICE = """
 import simulated_device, habits
 simulated_device.install()
-for name in ("growing", "running-mean", "minibatch-deviation", "torch-noise"):
+for name in ("growing", "running-mean", "minibatch-deviation", "torch-noise", "batch-norm-subclass", "power-iteration"):
     t, reads = habits.toy(*habits.networks(habits.CASES[name]), output_dir=name, log_every=0), []
     for batch in t.batches():
         simulated_device.host_reads.clear()
         for player in (t.D, t.G):
             t.play(player, batch, lambda micro: habits.plain_loss(t, micro))
         reads.append(len(simulated_device.host_reads))
-    print(name, "waits" if any(reads[1:]) else "never waits")
+    print(name, "waits" if reads[2] else "never waits")
 """
 
 
-def test_on_another_device_they_train_and_the_fast_path_does_not_wait():
+def test_on_another_device_they_train_and_no_ordinary_step_waits():
     said = complete([sys.executable, "-c", ON_A_DEVICE])
-    assert said.count("at a time") == 3 and "growing never waits" in said and "running-mean waits" in said
+    assert said.count("at a time") == 2 and said.count("never waits") == 6
 
 
 @pytest.mark.parametrize(("batch_size", "size"), [(64, 8), (12, 4), (4, 4), (7, 7), (10, 5)])
-def test_a_group_is_norm_group_or_what_divides_the_batch(batch_size, size, capsys):
+def test_a_group_is_norm_group_or_what_divides_the_batch(batch_size, size):
     t = toy(batch_size=batch_size, norm_group=8)
-    t.play(t.D, next(t.batches()), lambda micro: t.D(torch.randn_like(micro.real)).mean())
-    assert f"one group of {size} at a time" in capsys.readouterr().out
+    t.play(t.D, next(t.batches()), lambda micro: t.D(micro.real).mean() * 0 + len(micro.real))
+    assert t.D.logged("loss") == pytest.approx(size)
+
+
+UNREPEATED = "When the turn of D is repeated"
 
 
 def count_signs(layer, x):
@@ -276,12 +278,15 @@ def mean_on_an_object(layer, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (mean_on_an_object, "D gives other outputs"),
-        (lambda layer, x: layer.extra(x) + np.random.default_rng().random(), "D gives other outputs"),
-        (lambda layer, x: torch.randn_like(x) + layer.gate * np.random.default_rng().random(), "D gives other outputs"),
+        (mean_on_an_object, UNREPEATED),
+        (lambda layer, x: layer.extra(x) + np.random.default_rng().random(), UNREPEATED),
+        (lambda layer, x: torch.randn_like(x) + layer.gate * np.random.default_rng().random(), UNREPEATED),
         (count_signs, "different values in D.counts"),
-        (lambda layer, x: layer.extra(x) * layer.rng.random(), "D.rng, a random generator of the layer's own"),
-        (lambda layer, x: layer.extra(x) * (habits.now.step and layer.gate.detach().add_(1)), "D.gate was changed"),
+        (lambda layer, x: layer.extra(x) * layer.rng.random(), UNREPEATED),
+        (
+            lambda layer, x: layer.extra(x) * (habits.now.step == 2 and layer.gate.detach().add_(1)),
+            "D.gate was changed",
+        ),
     ],
 )
 def test_what_cannot_keep_the_promise_is_refused_with_its_cause(function, message):
@@ -299,9 +304,9 @@ def test_a_network_that_changes_and_is_no_players_must_be_tracked():
         t, other = toy(output_dir=folder), Layer(habits.running_mean)
         t.run.track(**{"other": other} if folder == "tracked" else {})
         batch = next(t.batches())
-        with nullcontext() if folder == "tracked" else pytest.raises(UserError, match=r"(?s)Layer.average.*run.track"):
+        with nullcontext() if folder == "tracked" else pytest.raises(UserError, match=r"(?s)not tracked.*run.track"):
             t.play(t.D, batch, lambda micro, t=t, other=other: t.D(other(micro.real)).mean())
-        torch.testing.assert_close(other.average, 0.3 * batch.mean(lambda micro: micro.real))
+            torch.testing.assert_close(other.average, 0.3 * batch.mean(lambda micro: micro.real))
 
 
 class Growing(nn.Linear):

@@ -30,6 +30,7 @@ def test_our_scripts_pass(name, pictures, capsys):
     assert check_layout(ROOT / "scripts" / f"{script}.py", [*flags.format(pictures=pictures).split(), "--steps=2"])
     report = capsys.readouterr().out
     assert report.count("agrees") == 4 and "Every layout gives the same run" in report and "Warning" not in report
+    assert "at a time" not in report
     assert list(Path().iterdir()) == []
 
 
@@ -40,8 +41,7 @@ def test_a_network_of_ones_own_with_batch_norm_and_dropout_passes(flags):
 @pytest.mark.parametrize(
     ("text", "replacement", "first", "cause"),
     [
-        (G_LOSS, "return D(fake).mean().square()", "1x2, step 1: G.main.0.weight", "couples the samples"),
-        (G_LOSS, "return -D(fake).sum()", "2x1, step 1: G.main.0.weight", "couples the samples"),
+        (G_LOSS, "return D(fake).mean() * cfg.accumulation_steps", "1x2, step 1: G.main.0.weight", "micro-batches"),
         (
             "        ema.update(step)",
             "        cfg.r1_gamma += 1\n        ema.update(step)",
@@ -55,7 +55,7 @@ def test_a_network_of_ones_own_with_batch_norm_and_dropout_passes(flags):
             "given to run.finish()",
         ),
     ],
-    ids=["batch-mean", "sum", "unsaved-state", "export"],
+    ids=["accumulation", "unsaved-state", "export"],
 )
 def test_a_wrong_edit_is_caught_with_its_step_parameters_and_cause(text, replacement, first, cause, flags, capsys):
     assert not check_layout(edited(text, replacement), flags)
@@ -78,7 +78,7 @@ LAYERS = """class Noisy(nn.Module):
 
 def test_a_layer_that_draws_and_mixes_passes(flags, capsys):
     assert check_layout(edited("fine_tune(cfg", LAYERS.format("Noisy")), [*flags, "--batch-size=4", "--steps=2"])
-    assert "one group of 2 at a time: the turn of D draws random numbers" in capsys.readouterr().out
+    assert "one group of 2 at a time: the turn of D mixes the samples" in capsys.readouterr().out
 
 
 def test_the_layer_at_fault_is_named(flags, capsys):
@@ -99,14 +99,17 @@ def test_what_the_check_did_not_reach_is_said(flags, capsys):
         assert gap in report
 
 
-@pytest.mark.parametrize(("loss", "is_right"), [("D(fake).float().mean() / 3", True), ("D(fake.float()).sum()", False)])
+@pytest.mark.parametrize(
+    ("loss", "is_right"),
+    [("D(fake).float().mean() / 3", True), ("D(fake.float()).mean() * cfg.accumulation_steps", False)],
+)
 def test_a_script_that_insists_on_float32_is_checked_by_its_first_gradients(loss, is_right, flags, capsys):
     assert check_layout(edited(G_LOSS, f"return {loss}"), [*flags, "--batch-size=6", "--steps=2"]) == is_right
     assert "the script leaves float64" in capsys.readouterr().out
 
 
 def test_a_fault_that_shows_only_in_uneven_shares_is_caught(flags, capsys):
-    as_if_even = "return -D(fake).sum() * accelerator.num_processes * cfg.accumulation_steps"
+    as_if_even = "return -D(fake).mean() * len(step.layout.share) * accelerator.num_processes"
     assert not check_layout(edited(G_LOSS, as_if_even), flags)
     report = capsys.readouterr().out
     assert report.count("agrees") == 4 and "3x1, uneven, step 1: G.main.0.weight" in report

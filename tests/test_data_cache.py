@@ -173,7 +173,7 @@ def test_disk_and_memory_serve_the_same_batches(pictures, monkeypatch):
             image_stream(data, flip=True, paired_with=data.labels),
             (step_of(Layout(16, 2, 3, 1), n) for n in (1, 2, 3, 9)),
         )
-        return [micro.real for step in steps for _ in range(2) for _, micro in step.batch(real=stream).visit("")]
+        return [micro.real for step in steps for _ in range(2) for micro in step.batch(real=stream).micro_batches]
 
     from_memory = served()
     monkeypatch.setattr(serving, "_MOST_BYTES_IN_RAM", 0)
@@ -182,7 +182,7 @@ def test_disk_and_memory_serve_the_same_batches(pictures, monkeypatch):
 
 def test_labels_stay_with_their_images():
     data = load_images(write_images("data", {f"{n % 3}/{n}.png": n for n in range(20)}), 4)
-    ((_, micro),) = step_of(Layout(32)).batch(real=image_stream(data, paired_with=data.labels)).visit("")
+    (micro,) = step_of(Layout(32)).batch(real=image_stream(data, paired_with=data.labels)).micro_batches
     images, labels = micro.real
     assert torch.equal(((images[:, 0, 0, 0] + 1) * 127.5).round().long() % 3, labels)
 
@@ -198,7 +198,7 @@ class Pairs:
 def test_an_own_dataset_is_decoded_by_workers_and_can_start_at_any_step():
     def served(steps, workers):
         stream = dataset_stream(Pairs(), workers=workers)
-        return [micro.pairs for n in steps for _, micro in step_of(Layout(4), n).batch(pairs=stream).visit("")]
+        return [micro.pairs for n in steps for micro in step_of(Layout(4), n).batch(pairs=stream).micro_batches]
 
     whole, resumed = served([1, 2, 3, 4], workers=2), served([2, 4], workers=0)
     assert all(os.getpid() not in pids for _, pids in whole)
@@ -220,9 +220,11 @@ def test_waiting_for_data_is_measured_and_warned_of_once(loading, warnings, monk
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     def slow_stream(draw):
-        clock[0] += loading
+        clock[0] += loading * (draw.step not in loaded)  # a check asks again
+        loaded.add(draw.step)
         return torch.zeros(8)
 
+    loaded = set()
     for step in t.run.steps():
         step.batch(real=slow_stream)
         clock[0] += 1 - loading

@@ -23,11 +23,12 @@ def step_of(layout, number=1, seed=0):
 def test_micro_batches_of_any_layout_add_up_to_the_global_batch(groups, group_size, processes, accumulation, per_group):
     size, processes = groups * group_size, min(processes, groups)
     streams = {"z": normal(3), "other": normal(2, batch_size=groups * per_group)}
-    ((_, whole),) = step_of(Layout(size, group_size)).batch(**streams).visit("")
+    (whole,) = step_of(Layout(size, group_size)).batch(**streams).micro_batches
+    layouts = [Layout(size, group_size, processes, rank, accumulation) for rank in range(processes)]
     parts = [
-        part
-        for rank in range(processes)
-        for part in step_of(Layout(size, group_size, processes, rank, accumulation)).batch(**streams).visit("")
+        (len(own) / groups, micro)
+        for layout in layouts
+        for own, micro in zip(layout.micro_batches, step_of(layout).batch(**streams).micro_batches, strict=True)
     ]
     assert torch.equal(torch.cat([micro.z for _, micro in parts]), whole.z)
     assert torch.equal(torch.cat([micro.other for _, micro in parts]), whole.other)

@@ -114,8 +114,8 @@ def test_the_shares_branches_make_up_one_tree_however_they_are_dealt(leaves, pro
         half = 2 ** ((len(rows) - 1).bit_length() - 1)
         return rows[0] if len(rows) == 1 else in_halves(rows[:half]) + in_halves(rows[half:])
 
-    whole, layout = exact.PairwiseSum(0), Layout(leaves, processes=min(processes, leaves), pieces=leaves)
-    for share in map(layout.pieces_of, range(layout.processes)):
+    whole, layout = exact.PairwiseSum(0), Layout(leaves, processes=min(processes, leaves))
+    for share in map(layout.share_of, range(layout.processes)):
         own = exact.PairwiseSum(share.start)
         for leaf in share:
             own.add({0: terms[leaf].clone()})
@@ -141,12 +141,9 @@ def test_shared_passes_that_are_asked_for_in_another_order_give_the_same_bits():
     assert all(map(torch.equal, trained(1), trained(2)))
 
 
-@pytest.mark.parametrize(
-    ("batch_size", "sizes"), [(128, [8] * 16), (64, [8] * 8), (16, [2] * 8), (5, [2, 2, 1]), (1, [1])]
-)
-def test_a_network_without_batch_norm_takes_several_samples_at_once(batch_size, sizes):
-    batch = next(toy(exact=True, batch_size=batch_size, norm_group=8).batches())
-    assert [len(micro.z) for _, micro in batch.visit("")] == sizes
+def test_groups_are_never_joined():
+    batch = next(toy(exact=True, batch_size=32, norm_group=8).batches())
+    assert [len(micro.z) for micro in batch.micro_batches] == [8] * 4
 
 
 def test_what_networks_are_given_is_aligned_because_matrix_products_round_by_address():
@@ -168,18 +165,9 @@ def test_what_networks_are_given_is_aligned_because_matrix_products_round_by_add
         for step in t.run.steps():
             batch = step.batch(z=normal(3), own=own_stream)
         t.run.finish(t.G)
-    tensors = [each for _, micro in batch.visit("") for each in (micro.z, micro.own)] + list(kept.state.values())
+    tensors = [each for micro in batch.micro_batches for each in (micro.z, micro.own)] + list(kept.state.values())
     tensors += [chunk[0] for chunk in FixedInputs(640, normal(3), seed=0, device=torch.device("cpu"))]
     assert {each.data_ptr() % 64 for each in tensors} == {0}
-
-
-def test_a_shared_pass_runs_once_unless_accumulating():
-    t, calls = toy(exact=True), []
-    t.G.network.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))  # a trial has no grad
-    batch = next(t.batches())
-    for player in (t.D, t.G):
-        t.play(player, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
-    assert sum(calls) == len(batch.layout.micro_batches) == 4
 
 
 def test_threads_are_pinned_until_a_run_that_is_not_exact(monkeypatch):
@@ -195,8 +183,6 @@ def test_threads_are_pinned_until_a_run_that_is_not_exact(monkeypatch):
 def test_what_cannot_be_exact_is_refused(monkeypatch):
     with pytest.raises(UserError, match="can't be combined with --compile"):
         toy(exact=True, compile=True)
-    with pytest.raises(UserError, match=r"(?s)2 fixed micro-batch.*at most 2 process\(es\), or --norm-group 1"):
-        Layout(4, processes=3, pieces=2)
     monkeypatch.setattr(exact, "from_all", lambda own: [own, "another card"])
     with pytest.raises(UserError, match="needs one kind of device.*another card"):
         toy(exact=True)

@@ -12,7 +12,7 @@ from gan_common import UserError
 from gan_common.models import DCGANDiscriminator, DCGANGenerator, NetworkSettings, build_networks, r3gan
 from gan_common.models.classifier import _QuadrantMeans
 from gan_common.training import EMA, layout_safe
-from gan_common.training.context import PassContext, at
+from gan_common.training.context import PassContext, at, current_context
 from toy import toy
 
 
@@ -55,7 +55,8 @@ def test_dropout_keeps_its_rate_and_draws_anew_for_each_call_group_and_step():
     t = toy(generator=nn.Sequential(nn.Linear(3, 4), dropout))
 
     def loss(micro):
-        masks.extend(dropout(torch.ones(8, 500)) for _ in range(2))
+        drawn = [dropout(torch.ones(len(micro.z), 500)) for _ in range(2)]
+        masks.extend([] if current_context().is_trial else drawn)
         return t.G(micro.z).mean()
 
     for batch in t.batches():

@@ -21,7 +21,7 @@ from gan_common.models import NetworkSettings, ProjectedDiscriminator, ResNetSta
 from gan_common.models.backbones import ResNetFeatures
 from gan_common.trained import ScoreSettings, TrainedModel, score
 from script_cases import SCRIPTS, small_extractor, train_case
-from support import QUIET, ROOT, assert_identical, config, last_checkpoint, metrics, train
+from support import QUIET, ROOT, assert_identical, config, is_a_trial, last_checkpoint, metrics, train
 
 SMALL = f"--preset photos --image-size 32 --width 2 --batch-size 4 --norm-group 2 --steps 2 --log-every 1 {QUIET}"
 
@@ -29,9 +29,12 @@ SMALL = f"--preset photos --image-size 32 --width 2 --batch-size 4 --norm-group 
 @pytest.fixture
 def images_through_the_backbone(monkeypatch):
     counts, forward = [], ResNetStages.forward
-    monkeypatch.setattr(
-        ResNetStages, "forward", lambda self, images: counts.append(len(images)) or forward(self, images)
-    )
+
+    def counted(self, images):
+        counts.append(0 if is_a_trial() else len(images))
+        return forward(self, images)
+
+    monkeypatch.setattr(ResNetStages, "forward", counted)
     return counts
 
 
@@ -114,7 +117,7 @@ def test_it_combines_with_the_other_options(flags, pictures):
     types = set()
 
     def note_type(layer, inputs, output):
-        types.update([output.dtype] if isinstance(layer, nn.MaxPool2d) else [])  # which only the backbone has
+        types.update([output.dtype] if isinstance(layer, nn.MaxPool2d) and not is_a_trial() else [])  # the backbone's
 
     with nn.modules.module.register_module_forward_hook(note_type):
         train(train_cgan, f"{SMALL} --data {pictures} {flags} --output-dir run")

@@ -6,7 +6,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import train_dcgan
-from support import QUIET, TINY, exported, metrics, train
+from support import QUIET, TINY, exported, is_a_trial, metrics, train
 from toy import toy
 
 PENALTIES = {
@@ -24,7 +24,7 @@ def d_gradients(flags):
         gradients.append(torch.cat([each.grad.flatten() for each in optimizer.param_groups[0]["params"]]))
 
     def note_type(layer, inputs, output):
-        if isinstance(layer, torch.nn.Conv2d):
+        if isinstance(layer, torch.nn.Conv2d) and not is_a_trial():
             types.add(output.dtype)
 
     with register_optimizer_step_pre_hook(record), register_module_forward_hook(note_type):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from gan_common._internal import private_names as private
@@ -102,7 +103,7 @@ def test_compiling_in_place_and_undoing_it():
         raise ValueError
 
     network = nn.Sequential(nn.Linear(1, 1))
-    private.compile_in_place(network, 64, backend=failing_backend)
+    private.compile_in_place(network, 64, lambda call, x: call(x), backend=failing_backend)
     with pytest.raises(Exception) as raised:
         network(torch.ones(1))
     assert private.is_compiler_error(raised.value) and not private.is_compiler_error(RuntimeError())
@@ -110,14 +111,34 @@ def test_compiling_in_place_and_undoing_it():
     assert network(torch.ones(1)).shape == (1,)
 
 
-def test_ddp_forgets_a_forward_pass(process_group):
-    network = nn.Linear(1, 1)
-    model = nn.parallel.DistributedDataParallel(network)
-    model(torch.ones(1))
-    network.weight.sum().backward()  # DDP now waits for the bias
-    private.forget_forward_passes(model)
-    model(torch.ones(1)).backward()
-    assert network.bias.grad == 1
+def test_the_innermost_mode():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert private.innermost_mode() is mode
+    assert private.innermost_mode() is None
+
+
+def test_accelerates_autocast_can_be_set_aside():
+    network, x = Accelerator(cpu=True, mixed_precision="bf16").prepare(nn.Linear(9, 9)), torch.randn(9)
+    with private.without_autocast(network):
+        assert torch.equal(network(x), nn.Linear.forward(network, x))
+    assert not torch.equal(network(x), nn.Linear.forward(network, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_being_in_a_checkpoint(reentrant):
+    seen = []
+
+    def function(x):
+        seen.append(private.is_in_a_checkpoint())
+        return x.sin()
+
+    function(checkpoint(function, torch.ones((), requires_grad=True), use_reentrant=reentrant)).backward()
+    assert seen == [True, False, True]
+
+
+def test_the_buffers_that_are_not_saved():
+    (layer := nn.Module()).register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.unsaved_buffers(layer) == {"cache"}
 
 
 def test_the_store_of_the_process_group(process_group):

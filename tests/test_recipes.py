@@ -16,12 +16,12 @@ from gan_common.data import dataset_stream
 from gan_common.run import load_export
 from gan_common.training import KeyedNoise, normal
 from recipes_script import Masks, recipes, segmenter
-from support import DCGAN, QUIET, TINY, assert_identical, last_checkpoint, metrics, train
+from support import DCGAN, QUIET, TINY, assert_identical, is_a_trial, last_checkpoint, metrics, train
 from toy import toy
 
 
 def test_every_recipe_is_the_same_on_any_layout(capsys):
-    assert check_layout(recipes_script.__file__, ["--batch-size=16"])
+    assert check_layout(recipes_script.__file__, ["--batch-size=16", "--norm-group=4"])
     report = capsys.readouterr().out
     assert "Every layout gives the same run" in report and "3x1, uneven" in report and "Warning" not in report
     assert "at a time" not in report
@@ -68,7 +68,8 @@ def test_keyed_noise_is_normal_and_new_for_each_call_sample_and_step():
     t, noise, drawn = toy(), KeyedNoise(), []
 
     def loss(micro):
-        drawn.extend(noise(torch.empty(8, 500)) for _ in range(2))
+        both = [noise(torch.empty(len(micro.z), 500)) for _ in range(2)]
+        drawn.extend([] if is_a_trial() else both)
         return t.G(micro.z).mean()
 
     for batch in t.batches():

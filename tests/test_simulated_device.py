@@ -92,9 +92,9 @@ def test_bf16_keeps_little_more_than_half_of_float32s_bytes_for_the_backward_pas
 def test_a_script_trains_continues_scores_and_exports(name, seen, played):
     seen(name)
     run = played / name
-    assert config(run)["layout"]["device"] == "simulated" and config(run / "export")["step"] == 4
-    assert [row["step"] for row in metrics(run)] == [3, 4]
-    assert any(key.startswith("eval/") for key in metrics(run)[-1]) and any(run.glob("samples/*-000004.png"))
+    assert config(run)["layout"]["device"] == "simulated" and config(run / "export")["step"] == 12
+    assert [row["step"] for row in metrics(run)] == [4, 12]
+    assert any(key.startswith("eval/") for key in metrics(run)[-1]) and any(run.glob("samples/*-000012.png"))
     assert all(each.isfinite().all() for each in exported(run).values())
 
 
@@ -112,7 +112,7 @@ def test_a_step_keeps_to_its_budget_of_operators(name, seen, record_property):
 @pytest.mark.parametrize("name", LIKE_THE_CPU)
 def test_the_device_makes_the_cpus_updates(name, seen, played, pictures, float64):
     seen(name)
-    train_case(VARIANTS[name], "run", pictures, "--steps 3")
+    train_case(VARIANTS[name], "run", pictures, "--steps 4")
     assert difference(last_checkpoint(played / name), last_checkpoint("run")) < 1e-9
 
 

@@ -6,12 +6,14 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 
 import train_cgan
 import train_dcgan
@@ -36,7 +38,12 @@ def test_all_groups_at_once_equal_a_call_for_each(rows, groups, shape):
     torch.manual_seed(0)
     nn.init.normal_(norm.weight)
     x, weights = torch.randn(2, rows * groups, *shape, dtype=torch.float64, requires_grad=True)
-    outputs = norm(x), norm._all_at_once(x, rows, None)
+    with patch("torch.compiler.is_compiling", return_value=True):  # which takes all at once, as a GPU does
+        at_once = norm(x)
+    outputs = (
+        at_once,
+        torch.cat([F.batch_norm(each, None, None, norm.weight, norm.bias, True) for each in x.split(rows)]),
+    )
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), [x, *norm.parameters()]) for y in outputs))
 

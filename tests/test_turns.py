@@ -8,7 +8,7 @@ from torch import nn
 
 from gan_common import UserError
 from gan_common.training import Player
-from support import assert_identical, metrics
+from support import assert_identical, is_a_trial, metrics
 from toy import toy, weights
 
 
@@ -24,7 +24,7 @@ def test_a_turn_freezes_the_others_and_gives_each_parameter_its_own_state_back()
         return t.D(t.G(micro.z)).mean()
 
     t.play(t.G, next(t.batches()), loss)
-    assert seen == [([False] * 6, [True, False, True])]
+    assert seen and all(each == ([False] * 6, [True, False, True]) for each in seen)
     assert [each.requires_grad for each in discriminator.parameters()] == [False] * 2 + [True] * 4
     assert all(each.grad is None for player in (t.G, t.D) for each in player.network.parameters())
     assert_identical(weights(t.D), before)
@@ -33,7 +33,7 @@ def test_a_turn_freezes_the_others_and_gives_each_parameter_its_own_state_back()
 @pytest.mark.parametrize(("accumulation", "passes"), [(1, 1), (2, 4)])
 def test_one_forward_pass_serves_both_turns_unless_accumulating(accumulation, passes):
     t, calls = toy(accumulation_steps=accumulation), []
-    t.G.network.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))  # a trial has no grad
+    t.G.network.register_forward_hook(lambda *_: calls.append(not is_a_trial()))
     batch, before = next(t.batches()), weights(t.G)
     t.play(t.D, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
     assert_identical(weights(t.G), before)
@@ -47,8 +47,9 @@ def test_a_shared_pass_is_not_reused_once_the_weights_have_changed():
     batch = next(t.batches())
 
     def loss(micro):
-        outputs.append(t.G.shared(micro.z))
-        return t.D(outputs[-1]).mean()
+        fake = t.G.shared(micro.z)
+        outputs.extend([] if is_a_trial() else [fake])
+        return t.D(fake).mean()
 
     for player in (t.D, t.G, t.D):
         t.play(player, batch, loss)
@@ -189,4 +190,4 @@ def test_a_step_reads_nothing_back_from_the_device(precision, monkeypatch):
     for batch in t.batches():
         t.play(t.D, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
         t.play(t.G, batch, lambda micro: t.D(t.G.shared(micro.z)).mean())
-    assert set(reads) == {1, 10, 20, 30}  # step 1 tries the networks for mixing samples
+    assert set(reads) == {1, 2, 4, 8, 16, 10, 20, 30}  # the checks, and the looks at the run's health

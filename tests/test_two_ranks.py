@@ -42,15 +42,15 @@ def test_an_fp16_overflow_in_d_on_one_rank_skips_d_alone_on_every_rank(seen, pla
 
 
 def test_gradients_cross_processes_once_per_turn(seen):
-    assert seen["reductions_per_turn"] == ["D", "G"] * 3
+    assert seen["reductions_per_turn"] == [5 + 1, 16 + 1] * 3  # each player's weights, and its loss
 
 
 def test_a_parameter_moves_only_in_the_steps_that_use_it(seen):
     assert seen["unused_parameter"] == [[1, 0.01]] * 3  # Adam's momentum would move it further on a gradient of 0
 
 
-def test_accumulating_the_wrong_model_is_refused(seen):
-    assert "accumulate(D.model)" in seen["accumulating_the_wrong_model"]
+def test_a_process_goes_by_groups_without_waiting_and_the_others_follow(seen):
+    assert seen["joining_on_one_rank"] == [1, [True, True]]  # half of the groups log 2
 
 
 def test_ranks_start_from_the_same_weights_and_buffers(seen):
@@ -68,10 +68,6 @@ def test_drift_is_an_error_and_is_not_saved(seen, played):
 
 def test_an_infinite_loss_on_one_rank_skips_the_update_on_both(seen):
     assert seen["infinite_loss_on_one_rank"] == 1
-
-
-def test_the_throwaway_pass_takes_ddps_path_for_gpus_and_leaves_no_gradient(seen):
-    assert seen["with_inputs_moved_as_on_a_gpu"]
 
 
 def test_state_that_differs_is_restored_to_each_process_and_refuses_another_number(seen, played):

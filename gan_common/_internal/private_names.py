@@ -3,7 +3,11 @@
 An upgrade may move any of them. tests/test_private_names.py has a test for each, which then says which one it was.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -54,6 +58,18 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_a_checkpoint() -> bool:
+    """Whether torch.utils.checkpoint has called the running code, which it then calls again in the backward pass."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
+
+
+def unsaved_buffers(layer: nn.Module) -> set[str]:
+    return layer._non_persistent_buffers_set
+
+
 def parameter_slots(layer: nn.Module) -> dict[str, Any]:
     """The layer's own table of parameters, which also has those that are None."""
     return layer._parameters
@@ -86,10 +102,11 @@ def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def compile_in_place(network: nn.Module, most_variants: int, **options: Any) -> None:
-    """`network.compile()` would skip a network that is torch's own, such as an nn.Sequential."""
+def compile_in_place(network: nn.Module, most_variants: int, through: Callable[..., Any], **options: Any) -> None:
+    """`network.compile()` would skip a network that is torch's own. Each call is `through(compiled, *arguments)`."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, most_variants)
-    network._compiled_call_impl = torch.compile(lambda *args, **kwargs: network._call_impl(*args, **kwargs), **options)
+    compiled = torch.compile(lambda *args, **kwargs: network._call_impl(*args, **kwargs), **options)
+    network._compiled_call_impl = partial(through, compiled)
 
 
 def undo_compile(network: nn.Module) -> None:
@@ -100,9 +117,21 @@ def is_compiler_error(error: BaseException) -> bool:
     return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
 
 
-def forget_forward_passes(model: nn.parallel.DistributedDataParallel) -> None:
-    """DDP otherwise expects a backward pass for each of them."""
-    model.reducer._reset_state()
+def innermost_mode() -> torch.overrides.TorchFunctionMode | None:
+    return torch.overrides._get_current_function_mode()
+
+
+@contextmanager
+def without_autocast(network: nn.Module) -> Iterator[None]:
+    """Accelerate puts autocast around the `forward` of a network that it prepares."""
+    own = vars(network)
+    if "_original_forward" in own:
+        own["forward"], own["_original_forward"] = own["_original_forward"], own["forward"]
+    try:
+        yield
+    finally:
+        if "_original_forward" in own:
+            own["forward"], own["_original_forward"] = own["_original_forward"], own["forward"]
 
 
 def process_group_store() -> torch.distributed.Store:

@@ -4,12 +4,16 @@ import atexit
 import itertools
 import json
 import os
+import pickle
 import signal
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import lru_cache
+from hashlib import sha256
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from gan_common._internal.messages import UserError
@@ -64,6 +68,21 @@ def from_all(value: Result) -> list[Result]:
     return values
 
 
+def from_all_hosts(value: Result) -> list[Result]:
+    """`from_all` for every step. It does not wait for a GPU, and where all have the same value it sends two numbers."""
+    group, checksum = _host_group(dist.group.WORLD), int.from_bytes(sha256(pickle.dumps(value)).digest()[:7], "big")
+    dist.all_reduce(extremes := torch.tensor([checksum, -checksum]), dist.ReduceOp.MAX, group)
+    values = [value] * dist.get_world_size()
+    if extremes.tolist() != [checksum, -checksum]:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: dist.ProcessGroup) -> Any:
+    return dist.new_group(backend="gloo")
+
+
 def give_up_together(reason: GaveUp) -> GaveUp:
     """End the other processes' wait in their next `from_all` or `on_main`. Returns the reason that all agree on."""
     try:
@@ -85,7 +104,7 @@ def wait_patiently() -> None:
 @atexit.register
 def _let_gloo_finish() -> None:
     """Gloo's threads need the GIL to drop the last collective's tensors, and abort the process if Python has begun to
-    shut down by then. They can't be joined while DDP holds the group (pytorch/pytorch#190489)."""
+    shut down by then. They can't be joined while anything holds the group (pytorch/pytorch#190489)."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         time.sleep(0.25)
 

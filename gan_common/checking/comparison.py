@@ -203,8 +203,8 @@ def _causes(wrong: dict[str, Comparison], is_in_a_layer: bool) -> list[str]:
         )
     if ACCUMULATING in differing and not is_in_a_layer:
         causes.append(
-            "a loss couples the samples of a micro-batch, with a batch mean or sum. "
-            "Make each loss a mean over samples, and use batch.mean() for batch statistics."
+            "something outside the turns depends on the micro-batches, or a turn mixes samples only in some steps. "
+            "Use batch.mean() for batch statistics."
         )
     elif differing - {RESUMED} and not is_in_a_layer:
         causes.append("something depends on the process: its rank, their number, or the size of its share.")

@@ -68,12 +68,7 @@ class Inspector:
             (self._folder / f"passes-{self._rank}.json").write_text(json.dumps(self._passes))
         self._notes["left_the_dtype"] = self._precision.has_seen_narrower
         layout, reason = self._turns.grouping.layout, self._turns.grouping.reason
-        groups = layout.pieces or (layout.units if layout.by_group else layout.groups)
-        self._notes |= {
-            "groups": groups,
-            "group_size": layout.batch_size // groups,
-            "reason": reason,
-        }
+        self._notes |= {"groups": layout.groups, "group_size": layout.group_size, "reason": reason}
         self._intervals |= self._turns.step.intervals
         self._notes["intervals"] = sorted(self._intervals)
         self._notes["idle_players"] = sorted(self._turns.networks.keys() - set(self._turns.has_played))
@@ -91,7 +86,7 @@ class Inspector:
     def _note_pass(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         """Checksums of what went into a layer and what came out, for each group of the micro-batch."""
         context = current_context()
-        if context is None or not context.learns:
+        if context is None or not context.learns or context.is_trial:
             return
         this_pass = (context.key, context.groups.start, name)
         self._calls[this_pass] += 1

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import stop_workers, tree_leaves, tree_map_only, worker_processes
 from gan_common._internal.processes import STOP_SIGNALS
+from gan_common.training.randomness import require_repeated
 from gan_common.training.streams import Draw, Stream, once_per_share
 
 
@@ -77,7 +78,13 @@ def _plan(first: Draw, length: int, batch_size: int) -> Iterator[list[Any]]:
     for step in count(first.step):
         draw = replace(first, step=step)
         indices, seeds = draw.indices(length, batch_size), draw.rng("items").integers(2**32, size=batch_size)
-        yield list(zip(draw.share(indices).tolist(), draw.share(seeds).tolist(), strict=True))
+        items = list(zip(draw.share(indices).tolist(), draw.share(seeds).tolist(), strict=True))
+        is_checked = step == first.step or step.bit_count() == 1
+        yield [_Twice(each) for each in items] if is_checked else items
+
+
+class _Twice(tuple[int, int]):
+    """An index and a seed whose item is loaded twice, to see that it repeats."""
 
 
 class Seeded(Dataset[Any]):
@@ -87,7 +94,12 @@ class Seeded(Dataset[Any]):
         self._dataset = dataset
 
     def __getitem__(self, index_and_seed: tuple[int, int]) -> Any:
-        index, seed = index_and_seed
+        item = self._load(*index_and_seed)
+        if isinstance(index_and_seed, _Twice):
+            require_repeated(type(self._dataset).__name__, item, self._load(*index_and_seed))
+        return item
+
+    def _load(self, index: int, seed: int) -> Any:
         before = None if get_worker_info() else (random.getstate(), np.random.get_state(), torch.get_rng_state())
         random.seed(seed)
         np.random.seed(seed)

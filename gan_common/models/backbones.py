@@ -78,7 +78,7 @@ class DinoFeatures(PretrainedFeatures):
 
         config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
         network: Any = transformers.Dinov2Model(config)
-        network.embeddings.mask_token.requires_grad_(False)  # nothing is masked, and DDP would wait for its gradient
+        network.embeddings.mask_token.requires_grad_(False)  # nothing is masked
         # They are resized by bicubic interpolation, whose backward pass CUDA can't run deterministically.
         network.embeddings.position_embeddings.requires_grad_(False)
         super().__init__(network, config.hidden_size, _IMAGENET_MEAN, _IMAGENET_STD)

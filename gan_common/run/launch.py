@@ -16,7 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
-from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin, parse_flag_from_env
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 
 from gan_common._internal.machine import best_low_precision, cores, require_kernels, set_scoring_threads, why_no_gpu
 from gan_common._internal.messages import UserError, warn
@@ -70,8 +70,6 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
         "log_with": "wandb",
         # Each turn sets the count for itself.
         "gradient_accumulation_plugin": GradientAccumulationPlugin(num_steps=1, sync_with_dataloader=False),
-        # Ranks may run different numbers of forward passes, so a forward pass must not be collective.
-        "kwargs_handlers": [DistributedDataParallelKwargs(broadcast_buffers=False)],
     }
 
 
@@ -99,10 +97,6 @@ def check_launch(accelerator: Accelerator) -> None:
             f"{launched} processes were started, but they are not connected and would train independent copies.\n"
             "Use Accelerator(**accelerator_options(settings)), and launch with accelerate_configs/multi_gpu.yaml "
             "or cpu_2_processes.yaml."
-        )
-    if accelerator.num_processes > 1 and getattr(accelerator.ddp_handler, "broadcast_buffers", True):
-        raise UserError(
-            "DDP would send buffers at each forward pass. Use Accelerator(**accelerator_options(settings))."
         )
     require_kernels(accelerator.device)
     if accelerator.device.type == "cpu" and accelerator.mixed_precision == "fp16":
@@ -170,7 +164,7 @@ def _clear_the_way(device: torch.device) -> None:
 
 def _unsupported(key: str) -> UserError:
     return UserError(
-        f"{_UNSUPPORTED[key]} is not supported: players take turns on whole replicas, under DDP.\n"
+        f"{_UNSUPPORTED[key]} is not supported: players take turns on whole replicas.\n"
         "Launch with --config_file accelerate_configs/multi_gpu.yaml, and save memory with --accumulation-steps."
     )
 

@@ -124,8 +124,8 @@ class Loop:
         """Returns whether CUDA graphs are used."""
         if not self._settings.compile or self._tracked.turns.grouping.reason:
             return False
-        # A CUDA graph replays into the same memory, which DDP and earlier micro-batches may still need.
-        cuda_graphs = self._accelerator.device.type == "cuda" and layout.processes == 1 and not layout.accumulates
+        # A CUDA graph replays into the same memory, which earlier micro-batches may still need.
+        cuda_graphs = self._accelerator.device.type == "cuda" and layout.processes == len(layout.micro_batches) == 1
         for player in self._tracked.players.values():
             player.compile(cuda_graphs)
         return cuda_graphs

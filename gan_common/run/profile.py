@@ -15,10 +15,11 @@ from gan_common._internal.files import set_aside, writing
 from gan_common._internal.machine import best_low_precision
 from gan_common._internal.messages import say, warn
 from gan_common.run.progress import WORRYING_DATA_WAIT
+from gan_common.training.trials import TITLE
 
 ASIDE = "scores, pictures, saving"
 
-_WARM_STEPS, _TRACED_STEPS, _TIMED_STEPS = 5, 3, 20
+_WARM_STEPS, _TRACED_STEPS, _TIMED_STEPS = 16, 3, 12  # after the check in step 16, and before the next
 _PRODUCTS = ("aten::convolution", "aten::convolution_backward", "aten::mm", "aten::addmm", "aten::bmm")
 _TYPE_NAMES = {"bf16": "c10::BFloat16", "fp16": "c10::Half"}
 _GPU_BOUND = 0.6  # of a step
@@ -85,7 +86,7 @@ class Profile:
         lines = [f"\nProfile of {steps} step(s), at {1000 * step:.1f} ms each:"]
         lines += [f"  {part:<28}{1000 * each:9.2f} ms {each / step:6.1%}" for part, each in parts.items()]
         sending = self._seconds_of([each for each in self._events if each.name.startswith(("gloo:", "ncclDev"))])
-        note = "within the turns; it overlaps them, and includes waiting for other processes"
+        note = "within the turns; it includes waiting for other processes"
         if self._accelerator.num_processes > 1:
             lines.append(f"  {'communication':<28}{1000 * sending:9.2f} ms ({note})")
         if aside:
@@ -104,7 +105,9 @@ class Profile:
             return f"Low precision: none ran, and none was asked for. Try --mixed-precision {best_low_precision()}."
         events = json.loads(self._file.read_bytes())["traceEvents"]  # only the file has the types
         turns = [(each["ts"], each["ts"] + each["dur"]) for each in events if each["name"].endswith("'s turn")]
+        trials = [(each["ts"], each["ts"] + each["dur"]) for each in events if each["name"] == TITLE]  # in float32
         products = [each for each in events if each["name"] in _PRODUCTS]
+        products = [each for each in products if not any(a <= each["ts"] <= b for a, b in trials)]
         types = [each["args"]["Input type"][0] for each in products if any(a <= each["ts"] <= b for a, b in turns)]
         if not types:
             return "Low precision: unknown, because the trace shows no convolution or matrix product by name."

@@ -23,6 +23,7 @@ class Earlier:
     has_trained: bool = False  # whether the weights will come from the run folder
     facts: Facts = field(default_factory=dict)
     data_rules: int = TODAYS_RULES
+    group_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def read_earlier(folder: RunFolder, settings: RunSettings) -> Earlier:
         has_trained=has_checkpoint or _exported_step(folder) >= settings.steps,
         facts=config.get("facts", {}),
         data_rules=config.get("data_rules", FIRST_RULES),
+        group_size=config.get("layout", {}).get("group_size", 0),
     )
 
 

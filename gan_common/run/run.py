@@ -153,7 +153,8 @@ class Run:
             batch_sizes: The sizes of any streams that have a batch size of their own, so that every group of the
                 batch can hold an equal part of each.
         """
-        layout = choose_layout(self.settings, self.accelerator, self._tracked.turns, batch_sizes)
+        turns, earlier_group = self._tracked.turns, self._earlier.group_size
+        layout = choose_layout(self.settings, self.accelerator, turns, batch_sizes, earlier_group)
         start = self._begin(layout)
         if not start.was_finished:
             yield from self._loop.steps(start, layout)

@@ -13,11 +13,26 @@ from gan_common.data import Domains, ImageSet
 from gan_common.data.serving import is_served
 from gan_common.storage.checkpoints import pack, state_digest, unpack
 from gan_common.storage.kept_models import KeptModels
-from gan_common.training import EMA, Player
+from gan_common.training import EMA, Player, attributes
 from gan_common.training.turns import Turns
 
 PER_PROCESS = "per process"  # no keyword has a space, so this is no tracked name
 _AVERAGE = "average "  # begins the name of an EMA that the script did not track
+_ATTRIBUTES = "attributes of "
+
+
+class _Attributes:
+    """Those of a network that is no player's."""
+
+    def __init__(self, network: nn.Module, turns: Turns) -> None:
+        self._network, self._turns = network, turns
+        attributes.watch(network)
+
+    def state_dict(self) -> dict[str, Any]:
+        return attributes.changed(self._network)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        attributes.restore(self._network, state, self._turns.grouping.device)
 
 
 class Tracked:
@@ -28,6 +43,7 @@ class Tracked:
         self.data: dict[str, ImageSet | Domains] = {}
         self._stateful: dict[str, Any] = {}
         self._rank, self._processes = rank, processes
+        self.turns.grouping.digests = self._small_state_digests
 
     def add(self, name: str, tracked: Any) -> None:
         if (self._stateful | self.data).get(name, tracked) is not tracked:
@@ -48,6 +64,7 @@ class Tracked:
             tracked.join(self.turns, name)
         elif isinstance(tracked, nn.Module):
             self.turns.grouping.add(name, tracked)
+            self._stateful[f"{_ATTRIBUTES}{name}"] = _Attributes(tracked, self.turns)
 
     @property
     def data_paths(self) -> list[Path]:
@@ -106,8 +123,15 @@ class Tracked:
 
     def small_state_digest(self) -> str:
         """Of all but the networks, which would take long."""
-        others = [each for each in self._stateful.values() if not isinstance(each, Player | EMA | nn.Module)]
-        return state_digest([each.state_dict() for each in others])
+        return state_digest(self._small_state_digests())
+
+    def _small_state_digests(self) -> dict[str, str]:
+        networks = Player | EMA | nn.Module | _Attributes
+        return {
+            name: state_digest(each.state_dict())
+            for name, each in self._stateful.items()
+            if not isinstance(each, networks)
+        }
 
     def state(self) -> dict[str, Any]:
         """Every process must call it. State on which the processes differ is kept for each of them."""
@@ -137,13 +161,13 @@ class Tracked:
                 )
             state = state | per_process[self._rank]
         for name, tracked in self._stateful.items():
-            if name.startswith(_AVERAGE) and name not in state:
+            if name.startswith((_AVERAGE, _ATTRIBUTES)) and name not in state:
                 continue
             try:
                 # Other objects may keep what they are given, and a file's tensors start where products round otherwise.
                 copies = isinstance(tracked, Player | EMA | nn.Module)
                 tracked.load_state_dict(state[name] if copies else tree_map_only(Tensor, Tensor.clone, state[name]))
-            except (KeyError, RuntimeError, ValueError) as error:
+            except (AttributeError, KeyError, RuntimeError, ValueError) as error:
                 raise UserError(
                     f"The checkpoint does not fit {name}, so the script has changed since: {error!s:.300}\n"
                     "Undo the change, or choose a new --output-dir."

@@ -151,7 +151,7 @@ def _old_defaults(settings: RunSettings, config: str | None) -> dict[str, Any]:
         return {}
     now, options = split_settings(settings)
     changed = {name: old for name, old in with_role(settings, "added").items() if now.get(name, old) != old}
-    kept = {name: old for name, old in options_that_stay(earlier).items() if name in options}
+    kept = {name: old for name, old in options_that_stay(earlier).items() if name in now | options}
     return kept | {name: old for name, old in changed.items() if earlier["recipe"].get(name, old) == old}
 
 

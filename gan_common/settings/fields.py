@@ -67,7 +67,7 @@ class _Length:
     seed: int = 0
     """Decides the initial weights, the data order and all noise."""
     norm_group: Count = 8
-    """Samples that share BatchNorm statistics. The batch is dealt out in whole groups."""
+    """Samples that BatchNorm and a loss see together. The batch is dealt out in whole groups."""
 
 
 @dataclass(kw_only=True)

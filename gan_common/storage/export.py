@@ -17,10 +17,11 @@ from gan_common.storage.export_files import has_export, replace_export
 from gan_common.storage.migrations import upgraded_export
 from gan_common.storage.model_card import card_files, model_card
 from gan_common.storage.rebuilding import OwnNetwork, arguments_of, make_check, rebuild, signature_of_ours
-from gan_common.training import signature
+from gan_common.training import attributes, signature
 
 EXPORT_FILES = ("README.md", "model.safetensors", "config.json")
 _FORMAT_VERSION = 2
+_PLAIN = int, float, str, type(None)  # the attributes that JSON can hold
 
 Description = dict[str, Any]  # an export's config.json
 
@@ -62,6 +63,7 @@ def describe(
         "step": step,
         "score": score,
         **origin,
+        "attributes": {path: each for path, each in attributes.changed(network).items() if isinstance(each, _PLAIN)},
         "signature": called_with,
         "check": check,
     }

@@ -47,8 +47,9 @@ def preset_of_an_early_run(
 
 
 def options_that_stay(config: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases scored 2,000 samples by default, and a run can't change that number after its first score."""
-    return {"eval_samples": 2000} if config.get("options", {}).get("eval_samples") == 2000 else {}
+    """Defaults of earlier releases, which a run can't change once it has trained or taken a score with them."""
+    settings = config.get("options", {}) | config.get("recipe", {})
+    return {name: old for name, old in {"eval_samples": 2000, "norm_group": 8}.items() if settings.get(name) == old}
 
 
 def upgraded_export(description: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from gan_common._internal.files import digest
 from gan_common._internal.messages import UserError, first_line, some_of, warn
 from gan_common._internal.private_names import buffer_slots, tree_leaves
 from gan_common.models.parts import Rebuildable
-from gan_common.training import signature
+from gan_common.training import attributes, signature
 from gan_common.training.conversion import choose_memory_format, group_size
 from gan_common.training.inference import plain_copy
 from gan_common.training.randomness import repeatable
@@ -49,6 +49,11 @@ def rebuild(place: Path, description: dict[str, Any], weights: dict[str, Tensor]
         else:
             raise UserError(f"{place} holds a {architecture}, which is not one of gan_common's.\n{_NAME_THE_CODE}")
     problem = load_weights(network, weights)
+    attributes.watch(network)  # so that a further export has them too
+    try:
+        attributes.restore(network, description.get("attributes", {}), torch.device("cpu"))
+    except AttributeError as error:
+        problem = problem or f"it lacks a layer that the script set a value on ({first_line(error)})"
     if not problem and description["check"]:
         problem = _failure_of_check(network, description["signature"], description["check"])
     if problem:

@@ -1,9 +1,9 @@
 """A batch, its micro-batches, and values over the whole global batch."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +12,10 @@ from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import tree_leaves
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.exact import NOTHING
-from gan_common.training.grouping import Grouping
-from gan_common.training.layout import Layout
+from gan_common.training.grouping import Grouping, Work
+from gan_common.training.layout import cut
+from gan_common.training.passes import Pass, Totals
 from gan_common.training.streams import Noise
-from gan_common.training.sums import GlobalSum
 
 
 class MicroBatch(SimpleNamespace):
@@ -23,8 +23,6 @@ class MicroBatch(SimpleNamespace):
 
 
 PerSample = Callable[[MicroBatch], Tensor]
-Drawn = tuple[Sequence[MicroBatch], Sequence[tuple[Tensor, Noise]]]  # with the tensors in them that are noise
-Result = TypeVar("Result")
 
 
 class Batch:
@@ -34,17 +32,19 @@ class Batch:
     Every process must call them, before or after a loop over micro-batches and not inside it.
     """
 
-    def __init__(self, grouping: Grouping, key: tuple[int, ...], draw: Callable[[], Drawn]) -> None:
+    def __init__(
+        self,
+        grouping: Grouping,
+        key: tuple[int, ...],
+        micro_batches: Sequence[MicroBatch],
+        noises: Sequence[tuple[Tensor, Noise]],
+    ) -> None:
         self.scaler: torch.amp.GradScaler | None = None  # of the player whose turn it is
         self.turns = 0  # that have begun on it
-        self._grouping, self._key, self._draw = grouping, key, draw
-        self._micro_batches, self._noises = draw()
-        self._drawn_for = self.layout
-
-    @property
-    def layout(self) -> Layout:
-        """Internal."""
-        return self._grouping.layout
+        self.layout, self.micro_batches = grouping.layout, micro_batches
+        self._grouping, self._key, self._noises = grouping, key, noises
+        self._by_groups = dict(zip(self.layout.micro_batches, micro_batches, strict=True))
+        self._before: dict[range, dict[str, Any]] = {}  # their attributes before a pass, which the script may replace
 
     def mean(self, per_sample: PerSample) -> Tensor:
         """The mean over the global batch.
@@ -52,7 +52,7 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        return self._add_up([fraction * _inexact(rows).mean(0) for fraction, rows in self._compute(per_sample)])
+        return self._add_up(per_sample, lambda groups, rows: len(groups) / self.layout.groups * _inexact(rows).mean(0))
 
     def sum(self, per_sample: PerSample) -> Tensor:
         """The sum over the global batch.
@@ -60,7 +60,7 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        return self._add_up([rows.sum(0) for _, rows in self._compute(per_sample)])
+        return self._add_up(per_sample, lambda groups, rows: rows.sum(0))
 
     def gather(self, per_sample: PerSample) -> Tensor:
         """The rows of the whole global batch, in the order that the stream `positions` numbers them.
@@ -68,18 +68,23 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        parts, layout = [rows for _, rows in self._compute(per_sample)], self.layout
-        if any(len(rows) % len(groups) for rows, groups in zip(parts, layout.micro_batches, strict=True)):
-            raise UserError("batch.gather() needs a row for each sample. Don't reduce or filter them in the function.")
-        own = torch.cat(parts)
-        if layout.processes == 1 and not layout.is_exact:  # an exact run needs the strides to be alike too
-            return own
-        # Shares may be uneven, which all_gather can't handle, so each process fills in its rows of a sum.
-        whole = own.new_full((len(own) // len(layout.share) * layout.groups, *own.shape[1:]), NOTHING)
-        whole[layout.rows(len(whole))] = own
-        if layout.processes > 1:
-            torch.distributed.all_reduce(whole)
-        return whole
+        layout, parts = self.layout, list[Tensor]()
+
+        def whole(groups: range, rows: Tensor) -> Tensor | None:
+            """Shares may be uneven, which all_gather can't handle, so each process fills in its rows of a sum."""
+            if len(rows) % len(groups):
+                raise UserError(
+                    "batch.gather() needs a row for each sample. Don't reduce or filter them in the function."
+                )
+            parts.append(rows)
+            if groups.stop < layout.share.stop:
+                return None
+            own, parts[:] = torch.cat(parts), []
+            everyones = own.new_full((len(own) // len(layout.share) * layout.groups, *own.shape[1:]), NOTHING)
+            everyones[layout.rows(len(everyones))] = own
+            return everyones
+
+        return self._add_up(per_sample, whole)
 
     def gradients(self, losses: Callable[[MicroBatch], Sequence[Tensor]], parameter: Tensor) -> list[Tensor]:
         """The gradient of each of some losses over the global batch, such as an adaptive weight compares.
@@ -96,63 +101,79 @@ class Batch:
             raise UserError("Call batch.gradients() in a player's turn, with a parameter that learns in that turn.")
         scale = self.scaler.scale(parameter.new_ones(()))  # or small gradients would vanish in fp16
 
-        def gradients(fraction: float, micro: MicroBatch) -> dict[int, Tensor]:
-            return dict(enumerate(_gradient(loss, parameter, fraction * scale) for loss in losses(micro)))
+        def gradients(groups: range, micro: MicroBatch) -> list[Tensor]:
+            return [_gradient(loss, parameter, len(groups) / self.layout.groups * scale) for loss in losses(micro)]
 
         # A compiled graph allows only one backward pass.
         with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-            computed = self._for_each(gradients)
-        totals = GlobalSum[int](self.layout)
-        for terms in computed:
-            totals.add(terms)
-        return [(each / scale).where(each.isfinite().all(), torch.nan) for each in totals.total().values()]
+            totals = self._totals(gradients)
+        return [(each / scale).where(each.isfinite().all(), torch.nan) for each in totals]
 
-    def visit(self, purpose: str, *, learns: bool = False) -> Generator[tuple[float, MicroBatch], None, None]:
-        """Internal: each micro-batch with its fraction of the global batch, while the layers know its place.
+    def run(self, purpose: str, work: Work) -> Generator[Any, None, Totals]:
+        """Internal: `Grouping.run` on this batch."""
+        if current_context() is not None:
+            raise UserError(
+                "A value over the global batch was asked for inside a loop over micro-batches. The processes may have "
+                "different numbers of those, and would wait for each other for ever. Ask before the loop."
+            )
+        self._before = {groups: dict(vars(micro)) for groups, micro in self._by_groups.items()}
+        return self._grouping.run(purpose, work, [tensor for each in self.micro_batches for tensor in _tensors(each)])
 
-        If the layout is another afterwards, the pass has been undone. Drop its results, and visit again.
-        """
-        if self._drawn_for is not self.layout:
-            (self._micro_batches, self._noises), self._drawn_for = self._draw(), self.layout
-        layout = self.layout
-        key: tuple[int | str, ...] = (*self._key, purpose)
-        with self._grouping.whole_pass(purpose, self.turns if learns else 0) as enter:
-            for groups, micro in zip(layout.micro_batches, self._micro_batches, strict=True):
-                tensors = [leaf for leaf in tree_leaves(vars(micro)) if isinstance(leaf, Tensor)]
-                context = PassContext(
-                    key, groups, layout.group_size, tensors, learns, micro=micro, is_alone=layout.by_group
-                )
-                with enter(context):
-                    yield len(groups) / layout.groups, micro
+    def visit(
+        self, a_pass: Pass, name: str, *, learns: bool = False
+    ) -> Generator[tuple[range, MicroBatch], None, None]:
+        """Internal: each micro-batch of a pass with its groups, while the layers know its place."""
+        for groups in a_pass.parts:
+            if groups in self._before:
+                micro = MicroBatch(**self._before[groups])
+            else:
+                around = next(each for each in self.layout.micro_batches if groups.start in each)
+                micro = MicroBatch(**cut(self._before[around], around, groups))
+            if not a_pass.is_trial:
+                self._by_groups[groups] = micro
+            context = PassContext((*self._key, name), groups, self.layout.group_size, _tensors(micro), learns)
+            context.micro, context.is_trial, context.turn = micro, a_pass.is_trial, self.turns if learns else 0
+            with a_pass.micro_batch(context):
+                yield groups, micro
 
     def noise_behind(self, tensor: Tensor) -> Noise | None:
         """Internal: the stream of noise that `tensor` is a view of, if any."""
         address = tensor.untyped_storage().data_ptr()
         return next((noise for drawn, noise in self._noises if drawn.untyped_storage().data_ptr() == address), None)
 
-    def _for_each(self, function: Callable[[float, MicroBatch], Result]) -> list[Result]:
-        if current_context() is not None and not self.layout.has_equal_micro_batch_counts:
-            raise UserError(
-                "A value over the global batch was asked for inside a loop over micro-batches. The processes have "
-                "different numbers of those, and would wait for each other for ever. Ask before the loop."
-            )
-        layout = self.layout
-        with closing(self.visit("mean")) as parts:  # one purpose, so that all such values see the same random numbers
-            results = [function(fraction, micro) for fraction, micro in parts]
-        return results if self.layout is layout else self._for_each(function)
+    def _totals(self, terms: Callable[[range, MicroBatch], Sequence[Tensor]]) -> list[Tensor]:
+        totals: Totals = {}
+
+        def work(a_pass: Pass) -> Iterator[None]:
+            with closing(self.visit(a_pass, "mean")) as parts:  # one name, so that all see the same random numbers
+                for groups, micro in parts:
+                    a_pass.add("result", dict(enumerate(terms(groups, micro))))
+            yield from ()
+
+        def run() -> Iterator[None]:
+            totals.update((yield from self.run("a value over the global batch", work)))
+
+        with self._grouping.naming_the_group():
+            list(run())
+        return list(totals["result"].values())
 
     @torch.no_grad()
-    def _compute(self, per_sample: PerSample) -> list[tuple[float, Tensor]]:
-        computed = self._for_each(lambda fraction, micro: (fraction, per_sample(micro)))
-        if computed[0][1].ndim == 0:
-            raise UserError("The function gave one number for a whole micro-batch. Give a row for each sample.")
-        return computed
+    def _add_up(self, per_sample: PerSample, reduce: Callable[[range, Tensor], Tensor | None]) -> Tensor:
+        dtypes = []
 
-    def _add_up(self, terms: list[Tensor]) -> Tensor:
-        total, dtype = GlobalSum[int](self.layout), terms[0].dtype
-        for term in terms:
-            total.add({0: (term.float() if dtype in (torch.float16, torch.bfloat16) else term).contiguous()})
-        return total.total()[0].to(dtype)
+        def terms(groups: range, micro: MicroBatch) -> list[Tensor]:
+            if (rows := per_sample(micro)).ndim == 0:
+                raise UserError("The function gave one number for a whole micro-batch. Give a row for each sample.")
+            if (term := reduce(groups, rows)) is None:
+                return []
+            dtypes.append(term.dtype)
+            return [(term.float() if term.dtype in (torch.float16, torch.bfloat16) else term).contiguous()]
+
+        return self._totals(terms)[0].to(dtypes[0])
+
+
+def _tensors(micro: MicroBatch) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(vars(micro)) if isinstance(leaf, Tensor)]
 
 
 def _gradient(loss: Tensor, parameter: Tensor, weight: Tensor) -> Tensor:

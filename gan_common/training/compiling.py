@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gan_common._internal.messages import say
 from gan_common._internal.private_names import compile_in_place, tree_leaves, undo_compile
+from gan_common.training.joint_pass import out_of_sight
 from gan_common.training.layers import KeyedDropout, KeyedNoise
 
 # All players' networks may share one compiled function, with a variant for each shape, frozen and learning.
@@ -15,7 +16,7 @@ _MOST_VARIANTS = 64
 
 
 class Compiled:
-    """Compiles in place, so that DDP, checkpoints and exports see the plain module, and copies of it are eager."""
+    """Compiles in place, so that checkpoints and exports see the plain module, and copies of it are eager."""
 
     def __init__(self, name: str, network: nn.Module, cuda_graphs: bool) -> None:
         self._name, self._network, self._has_said = name, network, False
@@ -23,7 +24,9 @@ class Compiled:
             say(f"{name} stays eager: its dropout or noise is keyed by place in the batch, which can't be compiled.")
             self._has_said = True
             return
-        compile_in_place(network, _MOST_VARIANTS, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+        compile_in_place(
+            network, _MOST_VARIANTS, out_of_sight, dynamic=False, mode="reduce-overhead" if cuda_graphs else None
+        )
         say(f"{name} is compiled{', with CUDA graphs' if cuda_graphs else ''}. The first steps take a while.")
 
     def stop(self) -> None:

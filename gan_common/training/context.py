@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import is_in_backward
+from gan_common._internal.private_names import is_in_a_checkpoint, is_in_backward
 
 _stack: list["PassContext"] = []
 
@@ -28,8 +28,9 @@ class PassContext:
     learns: bool  # whether a backward pass follows, as it does in a turn and does not in `Batch.mean`
     is_inference: bool = False  # then each sample is a group, of a chunk that is being evaluated
     micro: Any = None  # the micro-batch itself
-    is_alone: bool = False  # whether the run goes one group at a time, each with the global generators seeded for it
-    unkeyed: list[str] = field(default_factory=list)  # the layers that could not key a draw in this pass
+    is_trial: bool = False  # whether the pass is only for a comparison
+    turn: int = 0  # counts the batch's turns from 1
+    generators: dict[int, list[Tensor]] = field(default_factory=dict, init=False)  # of each group, in a joint pass
     random_calls: Iterator[int] = field(default_factory=count, init=False)
     weights: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)  # before and after a norm
     group_count: int = field(init=False)  # compiled layers read this, so that other groups need no recompiling
@@ -37,17 +38,23 @@ class PassContext:
     def __post_init__(self) -> None:
         self.group_count = len(self.groups)
 
-    def can_key(self, input: Tensor, layer: str) -> bool:
+    def key_of(self, group: int) -> tuple[int | str, ...]:
+        """What a group's global generators are seeded from."""
+        return *self.key, self.turn, group
+
+    def can_key(self, input: Tensor) -> bool:
         """Whether a draw for each row can be keyed by its sample's place. If not, draw from the global generator.
 
         The rows of a torch.cat are not the micro-batch's samples, and activation checkpointing would draw anew.
         """
-        if self.is_alone:
+        if is_in_a_checkpoint():
             return False
-        if len(input) in map(len, self.tensors) and not is_in_backward():
-            return True
-        self.unkeyed.append(layer)
-        return False
+        if is_in_backward():
+            raise UserError(
+                "Dropout or KeyedNoise ran again in a backward pass, and would draw other numbers than before.\n"
+                "Use torch.utils.checkpoint, or leave out layout_safe() and use torch.randn_like."
+            )
+        return len(input) in map(len, self.tensors)
 
     def positions_of(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         """A name for some of the micro-batch's tensors that is the same for every micro-batch."""

@@ -1,4 +1,4 @@
-"""Converting torch's own layers so that many groups can go through at once, and choosing their memory format."""
+"""Converting torch's own layers into forms that need fewer operations, and choosing their memory format."""
 
 import math
 from collections import Counter
@@ -26,10 +26,10 @@ _KNOWN_CODE = ("torch.nn.", "torchvision.", "gan_common.")
 
 
 def layout_safe(network: Network, norm_group: int) -> Network:
-    """Make a network's BatchNorm, dropout and spectral norm independent of the layout, in place, and return it.
+    """Replace a network's BatchNorm, dropout and spectral norm by quicker forms, in place, and return it.
 
-    That keeps it on the fast path. Without it, or with other layers that draw, change their state or mix samples, the
-    run goes one group at a time. It prints what it changed. The `state_dict` keeps its keys.
+    A run keeps its promise without it. It saves operations, and BatchNorm's running statistics and spectral norm's
+    vectors then move once per update. It prints what it changed. The `state_dict` keeps its keys.
 
     Args:
         network: A module of plain PyTorch layers.
@@ -66,12 +66,6 @@ def is_known(network: nn.Module) -> bool:
         and not any(_is_plain_norm(layer) and (layer.training or not keeps_eval_mode) for layer in network.modules())
         and not any(norm.n_power_iterations for _, norm in spectral_norms(network))
     )
-
-
-def plain_batch_norms(name: str, network: nn.Module) -> list[str]:
-    """The paths of those that take statistics over whatever they are given."""
-    norms = [(path, layer) for path, layer in network.named_modules(prefix=name) if isinstance(layer, BatchNorm)]
-    return [path for path, layer in norms if _is_plain_norm(layer) and layer.training]
 
 
 def group_size(networks: Iterable[nn.Module]) -> int:

@@ -1,9 +1,9 @@
 """--exact: the same bits on any layout. It needs three things.
 
-1. The batch is cut into the same micro-batches on every layout (`Layout.pieces`).
+1. Groups are never joined, so the micro-batches are the same on every layout.
 2. They are added up in one order, because (a + b) + c and a + (b + c) round differently. The order is that of a binary
    tree, ((0 + 1) + (2 + 3)) + (4 + 5). Each process adds up the whole branches in its share, and they finish the tree
-   together, in place of DDP.
+   together.
 3. Each operation rounds alike every time: one thread, repeatable kernels, and one kind of device.
 """
 
@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,8 +23,6 @@ from gan_common._internal.messages import UserError, say
 from gan_common._internal.private_names import foreach_add_
 from gan_common._internal.processes import from_all
 from gan_common.training.layout import Layout
-
-Key = TypeVar("Key", int, str)
 
 NOTHING = -0.0  # adding it changes no bit of any number, whereas 0.0 would turn -0.0 into 0.0
 
@@ -69,30 +67,30 @@ def _require_one_kind_of_device(device: torch.device) -> None:
         )
 
 
-class PairwiseSum(Generic[Key]):
+class PairwiseSum:
     """Adds terms up in the order of the tree. Two neighbouring branches of equal size are joined as soon as it can."""
 
     def __init__(self, first_leaf: int) -> None:
-        self.branches: list[tuple[int, dict[Key, Tensor]]] = []  # the number of leaves in each, and their sum
+        self.branches: list[tuple[int, dict[Any, Tensor]]] = []  # the number of leaves in each, and their sum
         self._next_leaf = first_leaf
 
-    def add(self, terms: dict[Key, Tensor], leaves: int = 1) -> None:
+    def add(self, terms: dict[Any, Tensor], leaves: int = 1) -> None:
         self._next_leaf += leaves
         while self.branches and self.branches[-1][0] == leaves and self._next_leaf % (2 * leaves) == 0:
             leaves, terms = 2 * leaves, _plus(self.branches.pop()[1], terms)
         self.branches.append((leaves, terms))
 
-    def sums(self) -> list[dict[Key, Tensor]]:
+    def sums(self) -> list[dict[Any, Tensor]]:
         return [terms for _, terms in self.branches]
 
-    def collapse(self) -> dict[Key, Tensor]:
+    def collapse(self) -> dict[Any, Tensor]:
         while len(self.branches) > 1:
             (left_leaves, left), (right_leaves, right) = self.branches[-2:]
             self.branches[-2:] = [(left_leaves + right_leaves, _plus(left, right))]
         return self.branches[0][1]
 
 
-def _plus(left: dict[Key, Tensor], right: dict[Key, Tensor]) -> dict[Key, Tensor]:
+def _plus(left: dict[Any, Tensor], right: dict[Any, Tensor]) -> dict[Any, Tensor]:
     if both := [key for key in left if key in right]:
         foreach_add_([left[key] for key in both], [right[key] for key in both])
     return right | left
@@ -105,10 +103,10 @@ def add_across_processes(branches: list[Tensor], layout: Layout) -> Tensor:
     if padding := processes * stretch - length:
         branches = [torch.cat([each, each.new_zeros(padding)]) for each in branches]
     sent = torch.stack([each.view(processes, stretch) for each in branches], 1) if branches[1:] else branches[0]
-    sizes = [_branch_sizes(layout.pieces_of(rank)) for rank in range(processes)]
+    sizes = [_branch_sizes(layout.share_of(rank)) for rank in range(processes)]
     received = sent.new_empty(sum(map(len, sizes)), stretch)
     dist.all_to_all_single(received, sent.view(-1, stretch), list(map(len, sizes)), [len(branches)] * processes)
-    tree = PairwiseSum[int](0)
+    tree = PairwiseSum(0)
     for leaves, branch in zip(chain.from_iterable(sizes), received, strict=True):
         tree.add({0: branch}, leaves)
     total = branches[0]
@@ -117,13 +115,13 @@ def add_across_processes(branches: list[Tensor], layout: Layout) -> Tensor:
 
 
 def _branch_sizes(leaves: range) -> list[int]:
-    tree = PairwiseSum[int](leaves.start)
+    tree = PairwiseSum(leaves.start)
     for _ in leaves:
         tree.add({})
     return [size for size, _ in tree.branches]
 
 
-def joined(terms: dict[Key, Tensor], like: dict[Key, Tensor]) -> Tensor:
+def joined(terms: dict[Any, Tensor], like: dict[Any, Tensor]) -> Tensor:
     return torch.cat(
         [in_memory_order(terms[key]) if key in terms else torch.full_like(each, NOTHING) for key, each in like.items()]
     )

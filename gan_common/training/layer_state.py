@@ -3,12 +3,9 @@
 A layer's state is its parameters, its buffers, and its attributes that are tensors or numbers.
 """
 
-import pickle
-import random
+import copy
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import buffer_slots, parameter_slots, times_changed, tree_map_only
-from gan_common._internal.processes import from_all
+from gan_common._internal.private_names import (
+    buffer_slots,
+    parameter_slots,
+    times_changed,
+    unsaved_buffers,
+)
 from gan_common.training.conversion import is_known
 from gan_common.training.layers import GroupedBatchNorm
-from gan_common.training.layout import Layout
-from gan_common.training.sums import GlobalSum
 
-_OWN_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+Place = tuple[nn.Module, str]  # a layer and one of its keys
+Others = list[dict[str, Any]]  # for each group that left any: flags, plain numbers and tensors of a new shape
+
+_STATE = Tensor, int, float, np.number, np.ndarray, type(None)
+_OF_ANY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
 
 
 class _Saved(NamedTuple):
@@ -33,159 +36,158 @@ class _Saved(NamedTuple):
     copy: Tensor | None = None
 
 
-class Snapshot:
-    """The state of some networks at one moment. Each value is named by its path, such as "G.mapping.w_avg"."""
+_ABSENT = _Saved(None)
 
-    def __init__(self, not_copied: Container[Tensor] = ()) -> None:
-        self._not_copied = not_copied
+
+class Snapshot:
+    """The state of some networks at one moment. Each value is named by its path, such as "G.mapping.w_avg".
+
+    Args:
+        not_copied: Tensors that are not expected to change.
+        changing: What has changed in earlier passes, and so counts as changed without a look at its values.
+        may_wait: Whether to compare values on a GPU, which is the only way to see a first change through `.data`.
+    """
+
+    def __init__(
+        self, not_copied: Container[Tensor] = (), changing: Container[Place] = (), may_wait: bool = True
+    ) -> None:
+        self.may_wait, self._not_copied, self._changing = may_wait, not_copied, changing
         self._layers: dict[nn.Module, str] = {}
-        self._places: dict[str, tuple[nn.Module, str]] = {}
-        self._saved: dict[str, _Saved] = {}
-        self._own_generators: list[tuple[str, Any, bytes]] = []
+        self._saved: dict[nn.Module, dict[str, _Saved]] = {}
+        self._places: dict[str, Place] = {}  # of what has changed
 
     def add(self, name: str, network: nn.Module) -> None:
         for path, layer in network.named_modules(prefix=name):
-            if layer in self._layers or isinstance(layer, GroupedBatchNorm):  # which changes only after a turn
-                continue
-            self._layers[layer] = path
-            for key, value in state_of(layer).items():
-                self._places[f"{path}.{key}"] = layer, key
-                self._saved[f"{path}.{key}"] = self._save(value)
-            for key, value in vars(layer).items():
-                if isinstance(value, _OWN_GENERATORS):
-                    self._own_generators.append((f"{path}.{key}", value, _position(value)))
+            if layer not in self._layers and not isinstance(layer, GroupedBatchNorm):  # which changes only after a turn
+                self._layers[layer] = path
+                self._saved[layer] = {key: self._save(layer, key, value) for key, value in state_of(layer).items()}
 
-    def changes(self, *, may_wait: bool = True) -> dict[str, Any]:
-        """Copies of the values that have changed. Only by waiting for a GPU can it see a change through `.data`."""
-        now, changed, to_compare = self._now(), [], {}
-        for name, value in now.items():
-            saved = self._saved.get(name, _Saved(None))
-            if not isinstance(value, Tensor) or saved.memory is None:
-                if not _are_equal(value, saved.value):
-                    changed.append(name)
-                continue
-            was_touched = value.data_ptr() != saved.memory.data_ptr() or times_changed(value) != saved.version
-            if saved.copy is None:
-                if was_touched:
-                    raise _weight_changed(name)
-            elif not _are_alike(value, saved.copy):
-                changed.append(name)
-            elif was_touched or may_wait or value.is_cpu:
-                to_compare[name] = value, saved.copy
-        names = {*changed, *_differing(to_compare)}
-        return {name: _copy(value) for name, value in now.items() if name in names}
-
-    def refuse_own_generators(self) -> None:
-        for name, generator, position in self._own_generators:
-            if _position(generator) != position:
-                raise UserError(
-                    f"A forward pass drew from {name}, a random generator of the layer's own. The run can't seed it "
-                    "for each group or save it, so the result would depend on the layout.\n"
-                    "Draw from the global generator of torch, Python or NumPy instead."
-                )
+    def changes(self, *, may_wait: bool = False) -> dict[str, Any]:
+        """The values that have changed. They are not copies."""
+        changed = {}
+        for layer, saved in self._saved.items():
+            for key, value in (dict.fromkeys(saved) | state_of(layer)).items():
+                if self._has_changed(layer, key, value, saved.get(key, _ABSENT), may_wait or self.may_wait):
+                    changed[name := f"{self._layers[layer]}.{key}"] = value
+                    self._places[name] = layer, key
+        return changed
 
     def rewind(self, names: Iterable[str]) -> None:
-        for name in names:
-            layer, key = self._places[name]
-            if name not in self._saved:
+        for layer, key in map(self.place_of, names):
+            if key not in self._saved[layer]:
                 _holder(layer, key).pop(key, None)
                 continue
-            value, memory, _, copy = self._saved[name]
-            if memory is not None and copy is not None:
-                memory.copy_(copy)
+            value, memory, _, values = self._saved[layer][key]
+            if memory is not None and values is not None:
+                memory.copy_(values)
                 if value.is_leaf:
                     value.data = memory
                 else:  # it has become part of a graph that is spent
                     value = memory
-            _holder(layer, key)[key] = value
+                self._saved[layer][key] = _Saved(value, memory, times_changed(value), values)
+            _holder(layer, key)[key] = value.copy() if isinstance(value, np.ndarray) else value
 
-    def put(self, values: Mapping[str, Any]) -> None:
+    def put(self, values: Mapping[str, Any], device: torch.device) -> None:
         for name, value in values.items():
-            put_value(*self.place_of(name), value)
+            put_value(*self.place_of(name), value, device)
 
     def before(self, name: str) -> Any:
-        saved = self._saved.get(name, _Saved(None))
+        layer, key = self.place_of(name)
+        saved = self._saved[layer].get(key, _ABSENT)
         return saved.value if saved.copy is None else saved.copy
 
-    @cached_property
-    def switches(self) -> int:
-        """A hash of what may turn a branch on: the layers' modes, and their flags and whole numbers."""
-        numbers = [each.value for each in self._saved.values() if isinstance(each.value, int)]
-        return hash((*numbers, *(layer.training for layer in self._layers)))
-
-    @cached_property
-    def floats(self) -> list[float]:
-        """The layers' attributes that may fade a branch in or out."""
-        return [float(each.value) for each in self._saved.values() if isinstance(each.value, float | np.floating)]
+    def numbers_of(self, networks: Container[str]) -> list[float]:
+        """The modes and plain attributes of some networks' layers, which may turn a branch on or fade it in."""
+        numbers: list[float] = []
+        for layer, saved in self._saved.items():
+            if self._layers[layer].partition(".")[0] in networks:
+                numbers += [
+                    layer.training,
+                    *(each.value for each in saved.values() if isinstance(each.value, int | float)),
+                ]
+        return numbers
 
     def is_registered(self, name: str) -> bool:
         """Whether it is a parameter or a buffer, and no plain attribute."""
         layer, key = self.place_of(name)
         return _holder(layer, key) is not vars(layer)
 
-    def place_of(self, name: str) -> tuple[nn.Module, str]:
+    def place_of(self, name: str) -> Place:
         if name in self._places:
             return self._places[name]
-        path, _, key = name.rpartition(".")  # only another process has made this attribute
+        path, _, key = name.rpartition(".")  # only another process has changed it
         return next(layer for layer, each in self._layers.items() if each == path), key
 
-    def _save(self, value: Any) -> _Saved:
+    def _save(self, layer: nn.Module, key: str, value: Any) -> _Saved:
         if not isinstance(value, Tensor):
-            return _Saved(_copy(value))
-        return _Saved(value, value.data, times_changed(value), None if value in self._not_copied else _copy(value))
+            return _Saved(value.copy() if isinstance(value, np.ndarray) else value)
+        is_copied = value not in self._not_copied or (layer, key) in self._changing
+        return _Saved(value, memory := value.data, times_changed(value), memory.clone() if is_copied else None)
 
-    def _now(self) -> dict[str, Any]:
-        now = dict.fromkeys(self._saved)
-        for layer, path in self._layers.items():
-            for key, value in state_of(layer).items():
-                now[name := f"{path}.{key}"] = value
-                self._places[name] = layer, key
-        return now
+    def _has_changed(self, layer: nn.Module, key: str, value: Any, saved: _Saved, may_wait: bool) -> bool:
+        if not isinstance(value, Tensor) or saved.memory is None:
+            return value is not saved.value and not are_equal(value, saved.value)
+        was_touched = value.data_ptr() != saved.memory.data_ptr() or times_changed(value) != saved.version
+        if saved.copy is None:
+            if was_touched:
+                raise _weight_changed(f"{self._layers[layer]}.{key}")
+            return False
+        if was_touched or not (may_wait or value.is_cpu):
+            return was_touched or (layer, key) in self._changing
+        return not are_equal(value, saved.copy)
 
 
 class MeanState:
-    """Collects the state that each group leaves, and then gives the layers the mean over all groups."""
+    """The mean over groups of the state that each leaves. A group that changes nothing counts too."""
 
-    def __init__(self, start: Snapshot, layout: Layout) -> None:
-        self._start, self._layout = start, layout
-        self._moves = GlobalSum[str](layout)  # of floating-point tensors, on their device
-        self._others: list[dict[str, Any]] = []  # for each group: counters, flags and new attributes, on the host
-        self._began_finite = cache(lambda name: bool(start.before(name).isfinite().all()))
+    def __init__(self, start: Snapshot) -> None:
+        self.others: Others = []
+        self._start = start
+        self._first_counts: dict[str, Tensor] = {}
 
-    def add(self, changes: Mapping[str, Any]) -> None:
-        moves, others = {}, {}
+    def moves(self, changes: Mapping[str, Any], groups: int) -> dict[str, Tensor]:
+        """What a micro-batch of so many groups adds to the sums. What has no sum goes into `others`."""
+        moves, floats, others = {}, {}, {}
         for name, value in changes.items():
             before = self._start.before(name)
-            if not (_are_alike(value, before) and value.is_floating_point()):
-                others[name] = value
-            elif self._began_finite(name):
-                # An overflow must not stay for ever.
-                moves[name] = (value - before).nan_to_num(0, 0, 0).clone(memory_format=torch.contiguous_format)
-            else:  # such as a running maximum, which starts at -inf and so has no distance to move by
-                others[name] = value.where(value.isfinite(), before)
-        self._moves.add(moves)
-        self._others.append(tree_map_only(Tensor, Tensor.cpu, others))
+            if not _are_alike(value, before) or value.dtype == torch.bool or value.is_complex():
+                others[name] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.copy(value)
+            elif value.is_floating_point():
+                floats[name] = value.detach()
+            else:
+                moves[name] = (value.long() - before).contiguous() * groups
+                self._require_one_count(name, value)
+        self.others += [others] * groups if others else []
+        if floats:
+            # An overflow must not stay for ever, so such values are counted and left out. A maximum starts at -inf.
+            move = _flat(floats.values()) - _flat(map(self._start.before, floats)).nan_to_num(0, 0, 0)
+            table = torch.stack([move.nan_to_num(0, 0, 0), ~move.isfinite()], 1) * groups
+            moves |= zip(floats, table.split([each.numel() for each in floats.values()]), strict=True)
+        return moves
 
-    def apply(self, device: torch.device) -> list[str]:
-        """Every process must call it. Returns the names of what has changed."""
-        start, reports = self._start, from_all((self._moves.names, self._others))
-        moved = sorted(set(chain.from_iterable(names for names, _ in reports)))
-        groups = [group for _, own in reports for group in own]
-        unmoved = {name: start.before(name) for name in set(moved) - self._moves.names}
-        moves = self._moves.total({name: each.new_zeros(each.shape) for name, each in unmoved.items()})
-        means = {name: start.before(name) + moves[name] / len(groups) for name in moved}
-        for name in sorted(set(chain.from_iterable(groups))):
-            before = start.before(name)
-            usual = before.cpu() if isinstance(before, Tensor) else before
-            mean = self._mean(name, [group.get(name, usual) for group in groups])
-            home = before.device if isinstance(before, Tensor) else device
-            means[name] = mean.to(home) if isinstance(mean, Tensor) else mean
-        start.put(means)
-        return list(means)
+    def means(self, sums: Mapping[str, Tensor], others: Others, groups: int) -> dict[str, Any]:
+        """From the sums of the moves of so many groups, and their other values."""
+        before = {name: self._start.before(name) for name in sums}
+        floats = {name: each for name, each in before.items() if each.is_floating_point()}
+        # Rounded up, for a BatchNorm's count of calls in a branch that some groups skipped.
+        means = {name: (each - -sums[name] // groups).to(each) for name, each in before.items() if name not in floats}
+        if floats:
+            flat, (moves, overflows) = _flat(floats.values()), torch.cat([sums[name] for name in floats]).unbind(1)
+            mean = (flat.nan_to_num(0, 0, 0) + moves / (groups - overflows)).where(overflows < groups, flat)
+            parts = mean.split([each.numel() for each in floats.values()])
+            means |= {
+                name: part.view(each.shape).to(each) for (name, each), part in zip(floats.items(), parts, strict=True)
+            }
+        for name in sorted({name for each in others for name in each}):
+            usual = self._start.before(name)
+            values = [each[name] for each in others if name in each]
+            values += [usual.cpu() if isinstance(usual, Tensor) else usual] * (groups - len(values))
+            means[name] = self._mean(name, values)
+        return means
 
     def _mean(self, name: str, values: list[Any]) -> Any:
         first = values[0]
-        if all(_are_equal(each, first) for each in values):
+        if all(are_equal(each, first) for each in values):
             return first
         if all(isinstance(each, int | float) for each in values) and any(isinstance(each, float) for each in values):
             return sum(values) / len(values)
@@ -193,16 +195,18 @@ class MeanState:
             stacked = torch.stack(values)
             mean_of_finite = stacked.where(stacked.isfinite(), torch.nan).nanmean(0)
             return mean_of_finite.where(stacked.isfinite().any(0), first)
-        if name.endswith(".num_batches_tracked"):  # of a BatchNorm in a branch that some groups skipped
-            return max(values)
         if not self._start.is_registered(name):  # a note on the latest pass, such as the codes that it chose
             return first
-        raise UserError(
-            f"The groups of the batch leave different values in {name}, and whole numbers or tensors of several "
-            "shapes have no mean. So the result would depend on the layout.\n"
-            "Keep it as floating-point numbers of one shape, or update it after the turn from batch.sum() or "
-            "batch.gather()."
-        )
+        raise _has_no_mean(name)
+
+    def _require_one_count(self, name: str, value: Tensor) -> None:
+        is_state = self._start.is_registered(name) and not name.endswith(".num_batches_tracked")
+        if (
+            is_state
+            and self._start.may_wait
+            and not are_equal(self._first_counts.setdefault(name, value.clone()), value)
+        ):
+            raise _has_no_mean(name)
 
 
 @contextmanager
@@ -233,27 +237,44 @@ def _undo_the_changes(network: nn.Module, inputs: Any, output: Any) -> None:
         start.rewind(start.changes())
 
 
-def put_value(layer: nn.Module, key: str, value: Any) -> None:
+def put_value(layer: nn.Module, key: str, value: Any, device: torch.device) -> None:
+    """A tensor goes where the present one is, or else to `device`."""
     holder = _holder(layer, key)
-    present = getattr(layer, key) if key in holder else None
-    if isinstance(present, Tensor) and _are_alike(present, value):
+    present = holder.get(key)
+    if not isinstance(value, Tensor):
+        holder[key] = value
+    elif not isinstance(present, Tensor):
+        holder[key] = value.to(device, copy=True)
+    elif (present.shape, present.dtype) == (value.shape, value.dtype):
         present.data.copy_(value)
     elif isinstance(present, nn.Parameter):
-        present.data = value
+        present.data = value.to(present.device, copy=True)
     else:
-        holder[key] = value
+        holder[key] = value.to(present.device, copy=True)
 
 
 def state_of(layer: nn.Module) -> dict[str, Any]:
     parameters = dict(parameter_slots(layer).items())  # TorchScript keeps them in something other than a dict
-    state = parameters | dict(buffer_slots(layer).items())
-    for key, value in vars(layer).items():
-        if key != "training" and (value is None or isinstance(value, (Tensor, int, float, np.number, np.ndarray))):
-            # Weight norm, spectral norm and their like compute `weight` from `weight_v` or `weight_orig` in each pass.
-            is_derived = isinstance(value, Tensor) and any(each.startswith(f"{key}_") for each in parameters)
-            if not is_derived:
-                state[key] = value
-    return state
+    attributes = {
+        key: each for key, each in vars(layer).items() if key not in _OF_ANY_MODULE and isinstance(each, _STATE)
+    }
+    for key in [key for key, each in attributes.items() if isinstance(each, Tensor)]:
+        # Weight norm, spectral norm and their like compute `weight` from `weight_v` or `weight_orig` in each pass.
+        if any(each.startswith(f"{key}_") for each in parameters):
+            del attributes[key]
+    return parameters | dict(buffer_slots(layer).items()) | attributes
+
+
+def unsaved_state_of(layer: nn.Module) -> dict[str, Any]:
+    """What the layer's `state_dict` leaves out, with its text."""
+    state = state_of(layer) | {key: each for key, each in vars(layer).items() if isinstance(each, str)}
+    return {key: each for key, each in state.items() if key in vars(layer) or key in unsaved_buffers(layer)}
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return _are_alike(first, second) and torch.equal(first, second)
+    return first is second or np.array_equal(first, second)
 
 
 def _holder(layer: nn.Module, key: str) -> dict[str, Any]:
@@ -263,14 +284,8 @@ def _holder(layer: nn.Module, key: str) -> dict[str, Any]:
     return vars(layer)
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _position(generator: Any) -> bytes:
-    return bytes(generator.get_state().tolist()) if isinstance(generator, torch.Generator) else pickle.dumps(generator)
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([each.reshape(-1) for each in tensors])
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -279,17 +294,13 @@ def _are_alike(first: Any, second: Any) -> bool:
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return _are_alike(first, second) and torch.equal(first, second)
-    return first is second or np.array_equal(first, second)
-
-
-def _differing(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
-    """With one wait for the device."""
-    on_device = {name: first.ne(second).any() for name, (first, second) in pairs.items() if not first.is_cpu}
-    differs = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True)) if on_device else {}
-    return [name for name, pair in pairs.items() if (differs[name] if name in differs else not torch.equal(*pair))]
+def _has_no_mean(name: str) -> UserError:
+    return UserError(
+        f"The groups of the batch leave different values in {name}, and whole numbers or tensors of several "
+        "shapes have no mean. So the result would depend on the layout.\n"
+        "Keep it as floating-point numbers of one shape, or update it after the turn from batch.sum() or "
+        "batch.gather()."
+    )
 
 
 def _weight_changed(name: str) -> UserError:

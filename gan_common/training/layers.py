@@ -4,17 +4,16 @@ They keep the plain layers' keys.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from gan_common._internal.files import digest
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout, as_own_base
 from gan_common.models.parts import GaussianNoise, group_norm
 from gan_common.training.context import PassContext, current_context
+from gan_common.training.randomness import seed_of
 
 _TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
 _NUMBERS_IN_A_DRAW = 2**18  # on a GPU, small groups share a draw, because each draw is a launch
@@ -48,35 +47,11 @@ class GroupedBatchNorm(BatchNorm):
             raise UserError(_TRAIN_MODE.format("BatchNorm", "in an evaluation"))
         rows = self._rows_per_group(len(input), context)
         recorded = self.recorded if context is not None and context.learns else None
-        launches_count = not (input.is_cpu or input.is_mps) and len(input) > rows
-        if len(input) % rows == 0 and (launches_count or torch.compiler.is_compiling()):
-            return self._all_at_once(input, rows, recorded)
-        return self._one_by_one(input, rows, recorded)
-
-    def _one_by_one(self, input: Tensor, rows: int, recorded: list[Moments] | None) -> Tensor:
-        groups = input.split(rows) if len(input) > rows else [input]
-        moments: Iterable[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(groups)
-        if recorded is not None and self.running_mean is not None:
-            means, variances = self.running_mean.new_zeros(2, len(groups), self.num_features)
-            recorded.append((means, variances))
-            moments = zip(means, variances, strict=True)  # with a momentum of 1, batch_norm writes them here
-        outputs = [
-            F.batch_norm(group, mean, variance, self.weight, self.bias, True, 1.0, self.eps)
-            for group, (mean, variance) in zip(groups, moments, strict=True)
-        ]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-
-    def _all_at_once(self, input: Tensor, rows: int, recorded: list[Moments] | None) -> Tensor:
-        """Each group as one tall sample, for a few kernels however many there are. On a CPU the loop is faster."""
-        channels_last, channels = input.movedim(1, -1), input.shape[1]
-        tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
-        if recorded is not None:
-            variances, means = torch.var_mean(tall.detach(), (2, 3))
-            recorded.append((means, variances))
-        normalised = group_norm(tall, channels, self.weight, self.bias, self.eps)
-        output = normalised.movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
-        # An in-place activation on a view has a costly backward pass. Nothing else reads this one's base.
-        return output if torch.compiler.is_compiling() else as_own_base(output)
+        like = None if recorded is None else self.running_mean
+        output, moments = batch_norm_in_groups(input, rows, self.weight, self.bias, self.eps, like)
+        if moments and recorded is not None:
+            recorded.append(moments)
+        return output
 
     def _rows_per_group(self, rows: int, context: PassContext | None) -> int:
         if context is None or context.is_inference:
@@ -94,6 +69,31 @@ class GroupedBatchNorm(BatchNorm):
         return f"{super().extra_repr()}, group_size={self.group_size}"
 
 
+def batch_norm_in_groups(
+    input: Tensor, rows: int, weight: Tensor | None, bias: Tensor | None, eps: float, running_mean: Tensor | None
+) -> tuple[Tensor, Moments | None]:
+    """Normalises each run of `rows` samples by itself. It measures their moments if there is a running mean."""
+    if rows * math.prod(input.shape[2:]) == 1:
+        raise UserError("BatchNorm gets one value for each channel from a group of 1. Use a larger --norm-group.")
+    is_loop_faster = input.is_mps or len(input) <= rows or (input.is_cpu and input.ndim > 2)
+    if len(input) % rows or (is_loop_faster and not torch.compiler.is_compiling()):
+        groups = input.split(rows) if len(input) > rows else [input]
+        moments = None if running_mean is None else running_mean.new_zeros(2, len(groups), input.shape[1]).unbind()
+        # A momentum of 1 writes the moments. A joint pass would take F.batch_norm for a call on all its groups.
+        outputs = [
+            torch.batch_norm(group, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled)
+            for group, mean, variance in zip(groups, *moments or [[None] * len(groups)] * 2, strict=True)
+        ]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0], (moments[0], moments[1]) if moments else None
+    # Each group as one tall sample, for a few kernels however many there are.
+    channels_last, channels = input.movedim(1, -1), input.shape[1]
+    tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
+    output = group_norm(tall, channels, weight, bias, eps).movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
+    # An in-place activation on a view has a costly backward pass. Nothing else reads this one's base.
+    output = output if torch.compiler.is_compiling() else as_own_base(output)
+    return output, None if running_mean is None else torch.var_mean(tall.detach(), (2, 3))[::-1]
+
+
 class KeyedDropout(Dropout):
     """Draws each group's mask from that group's place in the global batch."""
 
@@ -106,7 +106,7 @@ class KeyedDropout(Dropout):
         if context is None or context.is_inference:
             raise UserError(_TRAIN_MODE.format("Dropout", "outside a turn"))
         sample_shape = (input.shape[1], *[1] * (input.ndim - 2)) if self.whole_channels else input.shape[1:]
-        kept = input * (_keyed(torch.rand, input, tuple(sample_shape), context, "Dropout") >= self.p)
+        kept = input * (_keyed(torch.rand, input, tuple(sample_shape), context) >= self.p)
         return kept / (1 - self.p) if self.p < 1 else kept
 
 
@@ -125,21 +125,19 @@ class KeyedNoise(nn.Module):
         context = current_context()
         if context is None:
             return torch.randn(like.shape, dtype=like.dtype, device=like.device)
-        return _keyed(torch.randn, like, tuple(like.shape[1:]), context, "KeyedNoise").to(like.dtype)
+        return _keyed(torch.randn, like, tuple(like.shape[1:]), context).to(like.dtype)
 
 
-def _keyed(
-    draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, ...], context: PassContext, layer: str
-) -> Tensor:
+def _keyed(draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, ...], context: PassContext) -> Tensor:
     """Random numbers for each row of `input`, seeded by its group and by the order of such calls in the pass."""
-    if not context.can_key(input, layer):
+    if not context.can_key(input):
         return draw((len(input), *sample_shape), dtype=torch.float32, device=input.device)
     rows, groups = len(input) // len(context.groups), context.groups
     together = 1 if input.is_cpu else max(_NUMBERS_IN_A_DRAW // max(rows * math.prod(sample_shape), 1), 1)
     call, generator = next(context.random_calls), torch.Generator(input.device)
     shape, drawn = (together * rows, *sample_shape), []
     for first in range(groups.start - groups.start % together, groups.stop, together):
-        generator.manual_seed(int(digest(*context.key, call, first)[:15], 16))
+        generator.manual_seed(seed_of(*context.key, call, first))
         numbers = draw(shape, generator=generator, dtype=torch.float32, device=input.device)
         drawn.append(numbers[max(groups.start - first, 0) * rows : (groups.stop - first) * rows])
     return torch.cat(drawn) if len(drawn) > 1 else drawn[0]

@@ -1,8 +1,9 @@
 """A network with its optimizer, and the turns in which it learns."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,24 +13,14 @@ from torch import Tensor, nn
 from gan_common._internal.logits import require_logits_within
 from gan_common._internal.messages import UserError, warn
 from gan_common._internal.private_names import foreach_mul, is_in_backward, tree_map_only
-from gan_common._internal.processes import from_all
-from gan_common.training import signature
+from gan_common.training import attributes, signature
 from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.compiling import Compiled
 from gan_common.training.context import PassContext, current_context
-from gan_common.training.conversion import choose_memory_format, is_known
-from gan_common.training.ddp import (
-    Arrivals,
-    average_gradients,
-    give_gradients,
-    prepare,
-    stop_waiting,
-    take_gradients,
-    unused_everywhere,
-)
+from gan_common.training.conversion import choose_memory_format
 from gan_common.training.inference import plain_copy, settle_for_inference
-from gan_common.training.layer_state import keep_unchanged, put_value
-from gan_common.training.layout import Layout
+from gan_common.training.layer_state import keep_unchanged
+from gan_common.training.passes import Pass, Totals, seeded_at
 from gan_common.training.running_statistics import Measured, RunningStatistics
 from gan_common.training.spectral import iterate_spectral_norms
 from gan_common.training.turns import (
@@ -38,8 +29,12 @@ from gan_common.training.turns import (
     check_backward,
     check_finished,
     check_gradients,
+    check_one_backward,
     check_parts,
+    check_untouched,
     explained,
+    gradient_versions,
+    prepare,
 )
 from gan_common.training.updater import Schedule, Updater, lr_schedule
 
@@ -47,20 +42,15 @@ Then = Callable[[Any, MicroBatch], Any]
 
 
 class _SharedCall(NamedTuple):
-    groups: range
     positions: tuple[int, ...]  # of the inputs, among the micro-batch's tensors
     then: Then | None = None
-
-    @property
-    def network_alone(self) -> "_SharedCall":
-        return _SharedCall(self.groups, self.positions)
 
 
 class Player:
     """A network with its optimizer. Call it as you would the network. It learns only in its own `turn`.
 
     Args:
-        network: Any module, best after `layout_safe`. It is moved to the accelerator's device.
+        network: Any module. It is moved to the accelerator's device.
         optimizer: Any torch optimizer over the network's parameters. A fused one skips a non-finite update on the
             device; with any other, the host waits to find out. A torch scheduler may change its learning rates.
         accelerator: The run's `Accelerator`.
@@ -93,13 +83,13 @@ class Player:
         )
         self.averages: list[Any] = []  # its EMAs, which checkpoints hold even if the script does not track them
         self._accelerator = accelerator
-        self._frozen_for_ddp, self._began_in_train_mode = self._frozen_names(), network.training
-        # Other code may take a branch of its own on each process, or repeat a pass, which DDP can't follow.
-        self._arrivals = Arrivals(network) if self.model is not network and is_known(network) else None
+        self._began_in_train_mode = network.training
+        tables = [each for each in network.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        self._sparse = {each.weight for each in tables if each.sparse}  # their gradients are added up as dense ones
         self._name, self._turns = "", Turns()  # until the run tracks it
         self._compiled: Compiled | None = None
         self._statistics = RunningStatistics(network)
-        self._kept: dict[_SharedCall, tuple[Any, Measured] | None] = {}  # None for a pass that must be repeated
+        self._kept: dict[_SharedCall, tuple[Any, Measured]] = {}
         self._kept_batch: tuple[int | str, ...] = ()
         self._logged: dict[str, Tensor] = {}  # the latest of each value
         self._unreported: set[str] = set()
@@ -113,13 +103,13 @@ class Player:
         """
         turn, context = self._turns.current, current_context()
         if turn is not None:
-            self._note_call(args, kwargs, turn.batch)
+            signature.remember(self.network, args, kwargs, turn.batch)
         learns = torch.is_grad_enabled() and not is_in_backward() and (context is None or context.learns)
         if turn is None or turn.name != self._name or not learns:
             return self.network(*args, **kwargs)
-        turn.was_called, turn.through_ddp = True, self._fits_ddp()
+        turn.was_called = True
         with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
-            output = (self.model if turn.through_ddp else self.network)(*args, **kwargs)
+            output = self.network(*args, **kwargs)
         self._statistics.collect()
         return output
 
@@ -128,7 +118,7 @@ class Player:
         """Freeze the other players, hand out the micro-batches, and step once when each has had a `backward`.
 
         Parameters that this network shares with another player's learn in both turns. One that no micro-batch uses is
-        left as it is. When a run finds that it must go one group at a time, that one turn hands its samples out again.
+        left as it is. Now and then the loop hands the samples out again, to check that groups may be joined.
 
         Args:
             batch: What `Step.batch` drew. One batch may serve several turns.
@@ -138,13 +128,15 @@ class Player:
         turns, player = self._turns, self._name
         if not player:
             raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to run.track().")
+        if self.optimizer is not self.updater.optimizer:
+            raise UserError(f"{player} keeps the optimizer that it was made with. Change that one's param_groups.")
         if self._began_in_train_mode and not self.network.training:
             warn(
                 f"{player} takes its turn in eval mode. If that is left over from validation, call .train().", once=True
             )
         try:
             with (
-                explained(player, batch, is_compiled=self._compiled is not None),
+                explained(player, turns.grouping, is_compiled=self._compiled is not None),
                 turns.begin(player, batch) as turn,
                 turns.step.timed(f"{player}'s turn"),
             ):
@@ -154,9 +146,7 @@ class Player:
                     closing(self._hand_out(turn, f"{name} turn of {player}".strip())) as micro_batches,
                 ):
                     yield micro_batches
-                    if turn.finished == turn.length:
-                        next(micro_batches, None)  # the pass ends only there, and a loop may stop just short of it
-                self._update(turn, f"{name}_" if name else "")
+                self._update(turn, check_finished(turn), f"{name}_" if name else "")
         finally:
             self._kept, batch.scaler = {}, None
 
@@ -174,25 +164,18 @@ class Player:
         check_backward(turn, loss, self.model, accelerator)
         if turn.name not in self._turns.has_played:
             require_logits_within(loss)
-        is_exact = turn.batch.layout.is_exact
-        # Accelerate divides by the number of micro-batches and DDP by the number of processes, as if all were equal.
-        weight = turn.fraction if is_exact else turn.fraction * turn.length * accelerator.num_processes
+        # Accelerate divides by the number of micro-batches, as if all were equal.
+        weight = turn.fraction * accelerator.gradient_accumulation_steps
         # 0 times a non-finite loss is NaN, which reaches every rank through the gradient and makes all of them skip.
         weight_or_nan = torch.rsub(loss.detach(), weight, alpha=0)  # weight - 0 * loss, in one operation
-        arrivals = self._arrivals if turn.through_ddp and turn.started == turn.length else None
-        if arrivals:
-            arrivals.begin()
         if loss.requires_grad:  # a group may take a branch in which nothing learns
             accelerator.backward(loss, gradient=self.updater.scaler.scale(weight_or_nan))
-        if arrivals:
-            turn.unused = arrivals.complete()
         turn.finished += 1
-        if is_exact:
-            turn.gradients.add(take_gradients(self.network))
-        turn.has_gradient = any(each.grad is not None for each in self.network.parameters())
+        if (context := current_context()) and context.is_trial:
+            turn.gradient_versions = gradient_versions(self.network)
         values = {key: each.detach().to(torch.get_default_dtype()) for key, each in {"loss": loss, **logged}.items()}
         means = foreach_mul([each.mean() if each.ndim else each for each in values.values()], turn.fraction)
-        turn.logged.add(dict(zip(values, means, strict=True)))
+        turn.logged = dict(zip(values, means, strict=True))
 
     def logged(self, key: str) -> Tensor:
         """The global batch's mean of a value in the latest finished turn that logged it, as a tensor on the device.
@@ -221,23 +204,24 @@ class Player:
         turns, turn, context = self._turns, self._turns.current, current_context()
         if context is None or context.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
-        layout, call = turns.step.layout, _SharedCall(context.groups, context.positions_of(inputs), then)
+        call, is_own_turn = (
+            _SharedCall(context.positions_of(inputs), then),
+            turn is not None and turn.name == self._name,
+        )
         if context.key[:-1] != self._kept_batch:
             self._kept, self._kept_batch = {}, context.key[:-1]
-        is_own_turn = turn is not None and turn.name == self._name
-        # A parameter that the other player shares is about to change, which would make a kept pass stale.
-        may_keep = turn and not is_own_turn and self._name not in turns.share_parameters and not layout.by_group
-        if turn and may_keep and (layout.is_exact or not layout.accumulates):
-            self._note_call(inputs, {}, turn.batch)
-            self._kept.setdefault(call.network_alone, None)
-            self._kept.setdefault(call, None)
-        if call in self._kept:
+        # A kept pass would go stale if layers change their state, or if the other player shares a parameter.
+        stays_valid = not turns.grouping.changing and self._name not in turns.share_parameters
+        is_one_pass = turns.grouping.parts == [context.groups] and not turns.step.layout.is_exact
+        if stays_valid and is_one_pass and not context.is_trial and (call in self._kept or (turn and not is_own_turn)):
+            if turn:
+                signature.remember(self.network, inputs, {}, turn.batch)
             output, measured = self._pass_with_graph(context, call)
             if turn and is_own_turn and context.learns:
-                turn.was_called, turn.through_ddp = True, self._fits_ddp()
+                turn.was_called = True
                 self._statistics.collect(measured)
         else:
-            with turns.grouping.at(_same_in_both_turns(context, *call.positions)):
+            with self._same_in_both_turns(context, *call.positions):
                 output = self(*inputs)
             output = self._followed(output, context, call)
         return output if is_own_turn else tree_map_only(Tensor, Tensor.detach, output)
@@ -260,7 +244,10 @@ class Player:
             "signatures": signature.of_parts(self.network),
             "frozen": self._frozen_names(),
             "in_eval_mode": [name for name, layer in self.network.named_modules() if not layer.training],
-        } | self._state_of_grouping()
+            "changed_in_forward": self._changing(),
+            "attributes": attributes.changed(self.network),
+            "one_group_at_a_time": self._turns.grouping.reason,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go back to a saved state.
@@ -269,16 +256,12 @@ class Player:
             state: What `state_dict` returned.
         """
         device, grouping = self._accelerator.device, self._turns.grouping
-        for path, value in state.get("changed_in_forward", {}).items():  # first, since a buffer may have grown
-            owner, _, key = path.rpartition(".")
-            layer = self.network.get_submodule(owner)
-            present = getattr(layer, key, None)
-            home = present.device if isinstance(present, Tensor) else device
-            put_value(layer, key, value.to(home, copy=True) if isinstance(value, Tensor) else value)
-            grouping.changing.add((layer, key))
+        # First, since a buffer may have grown.
+        grouping.note_changes(attributes.restore(self.network, state.get("changed_in_forward", {}), device))
+        attributes.restore(self.network, state.get("attributes", {}), device)
         self.network.load_state_dict(state["network"])
         self.updater.load_state_dict(state)
-        if "one_group_at_a_time" in state and self._name:
+        if state.get("one_group_at_a_time") and self._name:
             grouping.switch(state["one_group_at_a_time"])
         self._logged = {key: torch.tensor(value, device=device) for key, value in state.get("logged", {}).items()}
         if "frozen" in state:  # format 1 has none of these
@@ -304,7 +287,8 @@ class Player:
         """Internal: `Run.track` calls it."""
         self._turns, self._name = turns, name
         turns.add(name, self.network)
-        turns.grouping.on_switch.append(self._leave_the_fast_path)
+        turns.grouping.on_switch.append(self._stop_joining)
+        attributes.watch(self.network)
 
     def compile(self, cuda_graphs: bool) -> None:
         """Internal: for --compile."""
@@ -326,12 +310,7 @@ class Player:
         if self._accelerator.mixed_precision != "no" and not turn.was_called:
             warn(f"{turn.name} was not called in its own turn. Parts of it that are called directly run in float32.")
 
-    def _note_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> None:
-        signature.remember(self.network, args, kwargs, batch)
-        self._turns.grouping.note_call(self.network, args, kwargs)
-
-    def _leave_the_fast_path(self) -> None:
-        stop_waiting(self.model)
+    def _stop_joining(self) -> None:
         if self._compiled:
             self._compiled.stop()
         self._kept, self._compiled = {}, None
@@ -343,119 +322,72 @@ class Player:
         values = {paths[layer] + key: getattr(layer, key, None) for layer, key in changing}
         return {path: values[path] for path in sorted(values)}
 
-    def _state_of_grouping(self) -> dict[str, Any]:
-        """A network's `state_dict` lacks its plain attributes, such as a count of its calls."""
-        if not (reason := self._turns.grouping.reason):
-            return {}
-        return {"one_group_at_a_time": reason, "changed_in_forward": self._changing()}
-
-    def _fits_ddp(self) -> bool:
-        """DDP serves exactly the parameters that required grad when it was made."""
-        layout = self._turns.step.layout
-        if self._arrivals is None or layout.by_group or layout.is_exact:  # its sums depend on the number of processes
-            return False
-        return self._frozen_names() == self._frozen_for_ddp
-
     def _frozen_names(self) -> list[str]:
         return [name for name, each in self.network.named_parameters() if not each.requires_grad]
 
     def _hand_out(self, turn: Turn, purpose: str) -> Generator[MicroBatch, None, None]:
-        layout = turn.batch.layout
-        yield from self._one_pass(turn, purpose)
-        if turn.batch.layout is not layout:  # the pass has shown that the run must go one group at a time
-            self.network.zero_grad()
-            self._accelerator.step = 0
-            yield from self._one_pass(turn, purpose)
+        turn.totals = yield from turn.batch.run(f"the {purpose}", partial(self._one_pass, turn, purpose))
+        for number, parameter in enumerate(self.network.parameters()):  # one that no group has used gets none
+            gradient = turn.totals["gradient"].get(number)
+            parameter.grad = gradient.to_sparse(1) if gradient is not None and parameter in self._sparse else gradient
 
-    def _one_pass(self, turn: Turn, purpose: str) -> Generator[MicroBatch, None, None]:
-        turn.start_again()
-        # Accelerate would divide by this count, and an exact run must round alike whatever it is.
-        self._accelerator.gradient_accumulation_steps = 1 if turn.batch.layout.is_exact else turn.length
-        with closing(turn.batch.visit(purpose, learns=True)) as parts:
-            for turn.fraction, micro in parts:
-                turn.started += 1
-                turn.was_called = turn.through_ddp = False
-                self._repeat_shared_passes(turn.batch.layout)
+    def _one_pass(self, turn: Turn, purpose: str, a_pass: Pass) -> Generator[MicroBatch, None, None]:
+        layout, accelerator = turn.batch.layout, self._accelerator
+        turn.length, turn.started, turn.finished = len(a_pass.parts), 0, 0
+        # Accelerate divides by this count, and an exact run must round alike whatever it is.
+        accelerator.gradient_accumulation_steps = 1 if layout.is_exact else turn.length
+        with closing(turn.batch.visit(a_pass, purpose, learns=True)) as parts:
+            for groups, micro in parts:
+                turn.started, turn.fraction = turn.started + 1, len(groups) / layout.groups
                 with self._statistics.recording() as measured:
-                    turn.measured.append(measured)
                     yield micro
-
-    def _repeat_shared_passes(self, layout: Layout) -> None:
-        """Autograd adds gradients up in the order of the forward passes, so an exact run repeats them in theirs."""
-        context = current_context()
-        if layout.accumulates and context and context.key[:-1] == self._kept_batch:
-            for call in self._kept:
-                self._kept[call] = None
-                if call.groups == context.groups:
-                    self._kept[call] = self._pass_with_graph(context, call)
+                check_one_backward(turn, so_far=turn.started)
+                if a_pass.is_trial:
+                    check_untouched(turn, self.network)
+                a_pass.add("logged", turn.logged)
+                a_pass.add("statistics", self._statistics.gaps(measured, turn.fraction))
+                gradients = {n: each.grad for n, each in enumerate(self.network.parameters()) if each.grad is not None}
+                turn.has_gradient = bool(gradients)
+                if layout.is_exact or turn.started == turn.length:  # or else they add up in `.grad`
+                    a_pass.add("gradient", {number: each.to_dense() for number, each in gradients.items()})
+                    self.network.zero_grad()
+                    turn.has_gradient = False
+        self._kept, accelerator.step = {}, 0  # the kept graphs are spent
 
     def _pass_with_graph(self, context: PassContext, call: _SharedCall) -> tuple[Any, Measured]:
-        if kept := self._kept[call]:
-            return kept
+        if call in self._kept:
+            return self._kept[call]
         if call.then:
-            output, measured = self._pass_with_graph(context, call.network_alone)
+            output, measured = self._pass_with_graph(context, _SharedCall(call.positions))
             with torch.enable_grad():
                 output = self._followed(output, context, call)
         else:
-            output, measured = self._forward_with_graph(context, call.positions)
-        if not self._turns.step.layout.accumulates:
-            self._kept[call] = output, measured
-        return output, measured
-
-    def _forward_with_graph(self, context: PassContext, positions: tuple[int, ...]) -> tuple[Any, Measured]:
-        with (
-            self._turns.grouping.at(replace(_same_in_both_turns(context, *positions), learns=True)),
-            self._turns.thawed(self._name),
-            torch.enable_grad(),
-            self._statistics.recording() as measured,
-        ):
-            output = (self.model if self._fits_ddp() else self.network)(*(context.tensors[each] for each in positions))
+            with (
+                self._same_in_both_turns(replace(context, learns=True), *call.positions),
+                self._turns.thawed(self._name),
+                torch.enable_grad(),
+                self._statistics.recording() as measured,
+            ):
+                output = self.network(*(context.tensors[each] for each in call.positions))
+        self._kept[call] = output, measured
         return output, measured
 
     def _followed(self, output: Any, context: PassContext, call: _SharedCall) -> Any:
         if call.then is None:
             return output
-        with self._turns.grouping.at(_same_in_both_turns(context, *call.positions, "then")):
+        with self._same_in_both_turns(context, *call.positions, "then"):
             return call.then(output, context.micro)
 
-    def _update(self, turn: Turn, prefix: str) -> None:
-        layout = turn.batch.layout
-        check_finished(turn)
-        if layout.processes > 1:
-            self._share_gradients(turn)
-        elif layout.is_exact:
-            give_gradients(self.network, turn.gradients.total())
+    def _same_in_both_turns(self, context: PassContext, *names: int | str) -> AbstractContextManager[None]:
+        """The key decides the random numbers."""
+        return seeded_at(replace(context, key=(*context.key[:-1], "shared", *names), turn=0), self._accelerator.device)
+
+    def _update(self, turn: Turn, totals: Totals, prefix: str) -> None:
         check_gradients(turn, self.network)
         norm = self.updater.step(self.schedule(self._turns.step))
         iterate_spectral_norms(self.network)
-        self._statistics.update(turn.measured, layout)
-        # Each group may have taken a branch of its own, and logged other values.
-        elsewhere = set[str]().union(*from_all(turn.logged.names)) - turn.logged.names if layout.by_group else set()
-        zeros = {key: torch.zeros((), device=self._accelerator.device) for key in elsewhere}
-        logged = dict(sorted(turn.logged.total(zeros).items())) | {"grad_norm": norm}
+        self._statistics.update(totals["statistics"])
+        logged = dict(sorted(totals["logged"].items())) | {"grad_norm": norm}
         logged = {prefix + key if key in ("loss", "grad_norm") else key: value for key, value in logged.items()}
         self._logged |= logged
         self._unreported |= logged.keys()
-
-    def _share_gradients(self, turn: Turn) -> None:
-        """A parameter that no process has used is left without a gradient, so the optimizer skips it, as on one."""
-        is_exact, used = turn.batch.layout.is_exact, turn.gradients.names
-        lacking = {
-            number: each
-            for number, each in enumerate(self.network.parameters())
-            if each.requires_grad and each.grad is None and number not in used
-        }
-        unused = set(unused_everywhere(self.network, [*turn.unused, *lacking.values()]))
-        zeros = {number: torch.zeros_like(each) for number, each in lacking.items() if each not in unused}
-        for parameter in unused:
-            parameter.grad = None
-        if is_exact:
-            give_gradients(self.network, turn.gradients.total(zeros))
-        elif not turn.through_ddp:
-            for number, zero in zeros.items():
-                lacking[number].grad = zero
-            average_gradients(self.network)
-
-
-def _same_in_both_turns(context: PassContext, *names: int | str) -> PassContext:
-    return replace(context, key=(*context.key[:-1], "shared", *names))  # the key decides the dropout masks

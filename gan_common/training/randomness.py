@@ -2,12 +2,15 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gan_common._internal.files import digest
+from gan_common._internal.messages import UserError
 
 
 class Generators:
@@ -15,9 +18,7 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._torch = [torch.get_rng_state()]
-        if device.type != "cpu":
-            self._torch.append(torch.get_device_module(device).get_rng_state(device))
+        self._torch = torch_state(device)
         self._python, self._numpy = random.getstate(), np.random.get_state()
 
     def have_drawn(self) -> bool:
@@ -29,19 +30,35 @@ class Generators:
         )
 
     def rewind(self) -> None:
-        torch.set_rng_state(self._torch[0])
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
+        set_torch_state(self._device, self._torch)
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
 
-def seed_generators(device: torch.device, *key: int | str) -> None:
-    seed = int(digest(*key)[:15], 16)
+def torch_state(device: torch.device) -> list[Tensor]:
+    on_the_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.default_generator.get_state(), *on_the_device]
+
+
+def set_torch_state(device: torch.device, state: list[Tensor]) -> None:
+    torch.default_generator.set_state(state[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[1], device)
+
+
+def seed_of(*key: int | str) -> int:
+    return int(digest(*key)[:15], 16)
+
+
+def seed_torch(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         (backend.manual_seed if device.type == "mps" else backend.manual_seed_all)(seed)
+
+
+def seed_generators(device: torch.device, *key: int | str) -> None:
+    seed_torch(device, seed := seed_of(*key))
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
 
@@ -60,3 +77,16 @@ def repeatable(device: torch.device, *key: int | str) -> Iterator[None]:
         yield
     finally:
         before.rewind()
+
+
+def require_repeated(what: str, first: Any, second: Any) -> None:
+    """Of two answers to one request for data."""
+    try:
+        with suppress(TypeError):  # values that are no numbers, which other code refuses
+            torch.testing.assert_close(first, second, equal_nan=True)
+    except AssertionError:
+        raise UserError(
+            f"{what} gives other values when it is asked for the same ones again, so the run would depend on the "
+            "layout and change when it is resumed. It has a random generator or an iterator of its own.\n"
+            "Draw from the global generator of torch, Python or NumPy, which the run seeds."
+        ) from None

@@ -1,7 +1,7 @@
 """BatchNorm's running statistics, updated once in each of the player's own turns, from the whole global batch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.private_names import foreach_add_, foreach_mul_
-from gan_common._internal.processes import from_all
 from gan_common.training.layers import GroupedBatchNorm, Moments
-from gan_common.training.layout import Layout
-from gan_common.training.sums import GlobalSum
 
 Measured = list[tuple[int, Moments]]  # for each call of a layer, with the layer's number
 
@@ -47,37 +44,25 @@ class RunningStatistics:
                 layer.recorded = []
 
     @torch.no_grad()
-    def update(self, micro_batches: Sequence[Measured], layout: Layout) -> None:
-        """Move each layer's statistics towards the mean over all groups and calls. Every process must call it."""
-        called = {number for measured in micro_batches for number, _ in measured}
-        if layout.by_group and self._layers:  # then each group may take a branch of its own
-            called = called.union(*from_all(called))
-        if not called:
+    def update(self, gaps: Mapping[int, Tensor]) -> None:
+        """Move each layer's statistics towards the mean over all groups and calls, given the sums of `gaps`."""
+        if not gaps:
             return
-        means = GlobalSum[int](layout)
-        for measured, groups in zip(micro_batches, layout.micro_batches, strict=True):
-            weight = len(groups) / layout.groups
-            terms = self._weighted_means(measured, weight)
-            for number in called - terms.keys():  # a group that skips a layer leaves its statistics as they are
-                statistics = [self._layers[number].get_buffer(name) for name in ("running_mean", "running_var")]
-                terms[number] = weight * torch.cat(statistics)
-            means.add(terms)
-        totals = means.total()
-        layers = [self._layers[number] for number in totals]
-        running = [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
+        layers = [self._layers[number] for number in gaps]
+        running = [each for layer in layers for each in _statistics_of(layer)]
         counts = [layer.get_buffer("num_batches_tracked") for layer in layers]
-        gaps = torch.cat(list(totals.values())) - torch.cat(running)
-        gaps.nan_to_num_(0, 0, 0)  # an overflow must not stay for ever
+        all_moves = torch.cat(list(gaps.values())).nan_to_num_(0, 0, 0)  # an overflow must not stay for ever
         foreach_add_(counts, 1)
-        moves = gaps.split([2 * layer.num_features for layer in layers])
+        moves = all_moves.split([2 * layer.num_features for layer in layers])
         foreach_mul_(moves, [1.0 if layer.momentum is None else layer.momentum for layer in layers])
         for layer, move, count in zip(layers, moves, counts, strict=True):
             if layer.momentum is None:  # then the statistics are the plain mean of all so far
                 move /= count
-        foreach_add_(running, gaps.split([len(each) for each in running]))
+        foreach_add_(running, all_moves.split([len(each) for each in running]))
 
-    def _weighted_means(self, measured: Measured, weight: float) -> dict[int, Tensor]:
-        """Each layer's means and then its variances. Layers that were called alike are averaged in one operation."""
+    @torch.no_grad()
+    def gaps(self, measured: Measured, weight: float) -> dict[int, Tensor]:
+        """From each layer's running statistics to a micro-batch's. Layers that were called alike share operations."""
         calls: dict[int, list[Moments]] = defaultdict(list)
         for number, moments in measured:
             calls[number].append(moments)
@@ -85,12 +70,16 @@ class RunningStatistics:
         for number, own in calls.items():
             alike[tuple(len(means) for means, _ in own)].append(number)
         averages: dict[int, Tensor] = {}
-        dtype = self._layers[0].get_buffer("running_mean").dtype
         for numbers in alike.values():
+            running = torch.cat([each for number in numbers for each in _statistics_of(self._layers[number])])
             tables = [torch.cat(list(chain(*call)), 1) for call in zip(*map(calls.__getitem__, numbers), strict=True)]
-            average = (torch.cat(tables) if len(tables) > 1 else tables[0]).mean(0, dtype=dtype)
+            average = (torch.cat(tables) if len(tables) > 1 else tables[0]).mean(0, dtype=running.dtype) - running
             parts = (average if weight == 1 else weight * average).split(
                 [2 * self._layers[number].num_features for number in numbers]
             )
             averages.update(zip(numbers, parts, strict=True))
         return averages
+
+
+def _statistics_of(layer: nn.Module) -> list[Tensor]:
+    return [layer.get_buffer("running_mean"), layer.get_buffer("running_var")]

@@ -4,17 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gan_common._internal.private_names import tree_leaves, tree_map_only
-from gan_common.training.batch import Batch, Drawn, MicroBatch
+from gan_common._internal.private_names import tree_map, tree_map_only
+from gan_common.training.batch import Batch, MicroBatch
 from gan_common.training.grouping import Grouping
-from gan_common.training.layout import Layout
-from gan_common.training.randomness import Generators, repeatable
+from gan_common.training.layout import Layout, cut
+from gan_common.training.randomness import Generators, repeatable, require_repeated
 from gan_common.training.streams import Draw, Noise, Stream
 
 Timer = Callable[[str], AbstractContextManager[Any]]  # given the name of a part of the step
@@ -37,8 +36,10 @@ class Step:
     ) -> None:
         if grouping is None:  # a step that belongs to no run
             grouping = Grouping()
-            grouping.begin(layout, device)
+            grouping.begin(layout, device, None, is_compiled=False)
+        grouping.begin_step(number)
         self._grouping = grouping
+        self.layout = layout
         self.number = number
         """The step's number, counted from 1."""
         self.horizon = horizon
@@ -51,11 +52,6 @@ class Step:
         self._device = device
         self._draws: Counter[str] = Counter()
         self._batches = 0
-
-    @property
-    def layout(self) -> Layout:
-        """Internal."""
-        return self._grouping.layout
 
     def every(self, interval: int, *, and_last: bool = False) -> bool:
         """Whether periodic work is due in this step.
@@ -76,57 +72,52 @@ class Step:
             streams: What to draw. Each keyword becomes an attribute of the micro-batches, and a list of streams gives
                 a list. The keyword also keys the random numbers, so two names give independent draws.
         """
-        earlier_draws = self._draws.copy()
-        for name, stream in streams.items():
-            self._draws.update(_names(name, stream))
-        self._batches += 1
-        key = self._seed, self.number, self._batches
-        return Batch(self._grouping, key, partial(self._draw_all, streams, earlier_draws))
-
-    def _draw_all(self, streams: dict[str, Stream | list[Stream]], earlier_draws: Counter[str]) -> Drawn:
         noises: list[tuple[Tensor, Noise]] = []
         with self.timed("data"):
-            generators = None if all(map(_is_ours, tree_leaves(streams))) else Generators(self._device)
-            drawn = {name: self._draw(name, stream, earlier_draws, noises) for name, stream in streams.items()}
-        if generators and generators.have_drawn() and not self._grouping.streams_draw:
-            generators.rewind()
-            self._grouping.streams_draw = True
-            self._grouping.switch("a stream draws from a global random generator")
-            return self._draw_all(streams, earlier_draws)
+            drawn = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
+        self._batches += 1
         count = len(self.layout.micro_batches)
-        return [MicroBatch(**{name: each[index] for name, each in drawn.items()}) for index in range(count)], noises
+        micro_batches = [MicroBatch(**{name: each[index] for name, each in drawn.items()}) for index in range(count)]
+        return Batch(self._grouping, (self._seed, self.number, self._batches), micro_batches, noises)
 
-    def _draw(
-        self, name: str, stream: Stream | list[Stream], earlier_draws: Counter[str], noises: list[tuple[Tensor, Noise]]
-    ) -> list[Any]:
+    def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> list[Any]:
         """A value for each micro-batch."""
-        layout = self.layout
         if isinstance(stream, list):
-            drawn = [self._draw(f"{name}/{index}", each, earlier_draws, noises) for index, each in enumerate(stream)]
-            return [[each[index] for each in drawn] for index in range(len(layout.micro_batches))]
-        draw = Draw(self._seed, name, self.number, earlier_draws[name], layout, self._device)
-        if layout.is_exact or self._grouping.streams_draw:
-            # A stream's arithmetic may round differently for more rows at once, and a network's at another address.
-            values = [self._draw_alone(stream, draw, groups) for groups in layout.micro_batches]
-        else:
-            share = stream(draw)
-            values = [layout.cut(share, groups) for groups in layout.micro_batches]
+            drawn = [self._draw(f"{name}/{index}", each, noises) for index, each in enumerate(stream)]
+            return [[each[index] for each in drawn] for index in range(len(self.layout.micro_batches))]
+        draw = Draw(self._seed, name, self.number, self._draws[name], self.layout, self._device)
+        self._draws[name] += 1
+        # Ours never draw from a global generator, and looking at the generators takes time in every step.
+        is_ours, drawing = getattr(stream, "__module__", "").startswith("gan_common."), self._grouping.drawing_streams
+        generators = None if is_ours or name in drawing else Generators(self._device)
+        values = self._values(stream, draw)
+        if generators and generators.have_drawn():
+            generators.rewind()
+            drawing.add(name)
+            values = self._values(stream, draw)
+        if not is_ours and self._grouping.is_due(f"the stream {name}"):
+            require_repeated(f"The stream {name}", values, self._values(stream, draw))
         if isinstance(stream, Noise):
             noises += [(each, stream) for each in values]
         return values
 
-    def _draw_alone(self, stream: Stream, draw: Draw, groups: range) -> Any:
-        key = draw.seed, draw.stream, draw.step, draw.number, groups.start
-        with repeatable(self._device, *key) if self._grouping.streams_draw else nullcontext():
-            return tree_map_only(Tensor, Tensor.clone, stream(replace(draw, groups=groups)))
+    def _values(self, stream: Stream, draw: Draw) -> list[Any]:
+        layout, draws = self.layout, draw.stream in self._grouping.drawing_streams
+        if not (draws or layout.is_exact):
+            share = stream(draw)
+            return [cut(share, layout.share, groups) for groups in layout.micro_batches]
+
+        def alone(group: int) -> Any:
+            """A stream's arithmetic may round differently for more rows at once, and a network's at another address."""
+            with (
+                repeatable(self._device, draw.seed, draw.stream, draw.step, draw.number, group)
+                if draws
+                else nullcontext()
+            ):
+                return tree_map_only(Tensor, Tensor.clone, stream(replace(draw, groups=range(group, group + 1))))
+
+        return [tree_map(_joined, *map(alone, groups)) for groups in layout.micro_batches]
 
 
-def _is_ours(stream: Stream) -> bool:
-    """Those never draw from a global generator, and looking at the generators takes time in every step."""
-    return getattr(stream, "__module__", "").startswith("gan_common.")
-
-
-def _names(name: str, stream: Stream | list[Stream]) -> list[str]:
-    if not isinstance(stream, list):
-        return [name]
-    return [inner for index, each in enumerate(stream) for inner in _names(f"{name}/{index}", each)]
+def _joined(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[1:] else parts[0]

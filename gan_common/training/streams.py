@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gan_common._internal.files import digest
-from gan_common.training.layout import Layout
+from gan_common.training.layout import Layout, cut
 from gan_common.training.randomness import repeatable as repeatable
 
 
@@ -34,7 +34,7 @@ class Draw:
     number: int  # counts the step's requests to this stream, from 0
     layout: Layout
     device: torch.device
-    groups: range | None = None  # an exact run asks for each micro-batch by itself, and not for the whole share
+    groups: range | None = None  # if one group is asked for by itself, and not the whole share
 
     @property
     def batch_size(self) -> int:
@@ -67,7 +67,7 @@ class Draw:
         return np.concatenate(pieces)
 
     def share(self, values: np.ndarray) -> np.ndarray:
-        """The rows that are asked for: this process's, or with `--exact` those of one of its micro-batches.
+        """The rows that are asked for: this process's, or those of one of its groups.
 
         Args:
             values: An array with a row for each sample of the global batch.
@@ -95,13 +95,13 @@ Stream = Callable[[Draw], Any]
 
 
 def once_per_share(stream: Stream) -> Stream:
-    """For a stream that makes each row by itself, and would start workers for each micro-batch of an exact run."""
+    """For a stream that makes each row by itself, and would start workers for each group of an exact run."""
     latest = lru_cache(maxsize=1)(stream)
 
     def rows(draw: Draw) -> Any:
         if draw.groups is None:
             return stream(draw)
-        return draw.layout.cut(latest(replace(draw, groups=None)), draw.groups)
+        return cut(latest(replace(draw, groups=None)), draw.layout.share, draw.groups)
 
     return rows
 

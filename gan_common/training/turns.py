@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gan_common._internal.messages import UserError, first_line, is_out_of_memory
-from gan_common._internal.private_names import is_compiler_error
+from gan_common._internal.private_names import BatchNormOfAnyShape, is_compiler_error, times_changed
+from gan_common._internal.processes import require_agreement
 from gan_common.training.batch import Batch
 from gan_common.training.grouping import Grouping
-from gan_common.training.running_statistics import Measured
+from gan_common.training.passes import Totals
 from gan_common.training.step import Step
-from gan_common.training.sums import GlobalSum
 
 INFERENCE_ROWS_PER_TRAINING_ROW = 4  # a pass without gradients keeps no activations
 
@@ -25,23 +25,15 @@ class Turn:
 
     def __init__(self, name: str, batch: Batch) -> None:
         self.name, self.batch = name, batch  # the name is the player's
-        self.start_again()
-
-    def start_again(self) -> None:
-        self.started = 0  # micro-batches handed out
-        self.finished = 0  # micro-batches that have had their backward pass
+        self.length = 0  # the number of micro-batches in the current pass
+        self.started = 0  # of those, how many were handed out
+        self.finished = 0  # and how many have had their backward pass
         self.fraction = 0.0  # the current micro-batch's, of the global batch
-        self.was_called = False  # whether the current micro-batch called the player, and not only parts of its network
-        self.through_ddp = False  # whether DDP saw that call, and so averages the gradients
+        self.logged: dict[str, Tensor] = {}  # the current micro-batch's part of each mean
+        self.was_called = False  # whether the turn called the player, and not only parts of its network
         self.has_gradient = False  # whether an earlier micro-batch has left one in `.grad`
-        self.unused: list[nn.Parameter] = []  # that DDP was given zeros for, because no micro-batch here used them
-        self.logged = GlobalSum[str](self.batch.layout)
-        self.gradients = GlobalSum[int](self.batch.layout)  # an exact run adds them up here, and not in `.grad`
-        self.measured: list[Measured] = []  # by BatchNorm, in each micro-batch
-
-    @property
-    def length(self) -> int:
-        return len(self.batch.layout.micro_batches)
+        self.gradient_versions: list[int] = []  # after the latest backward pass of a trial
+        self.totals: Totals | None = None  # over the global batch, once the last pass has ended
 
 
 class Turns:
@@ -61,9 +53,9 @@ class Turns:
 
     @property
     def inference_rows(self) -> int:
-        """The most samples to evaluate at once. What a network draws depends on that, so then it is fixed."""
-        if self.grouping.reason:
-            return INFERENCE_ROWS_PER_TRAINING_ROW * self.grouping.layout.unit_size
+        """The most samples to evaluate at once. What other people's networks draw depends on that, so it is fixed."""
+        if (self.grouping.unknown or self.grouping.reason) and hasattr(self.grouping, "layout"):
+            return INFERENCE_ROWS_PER_TRAINING_ROW * self.grouping.layout.group_size
         return self.rows_that_fit
 
     def add(self, name: str, network: nn.Module) -> None:
@@ -122,6 +114,23 @@ def _require_grad(parameters: list[nn.Parameter], required: bool) -> None:
         parameter.requires_grad_(required)
 
 
+def prepare(network: nn.Module, accelerator: Accelerator) -> nn.Module:
+    """Accelerate gives it autocast. DDP is left out: a process may repeat a pass or split it as the others don't."""
+    if accelerator.mixed_precision == "fp16":
+        accelerator.scaler = None  # one scale for all players would let D's overflow shrink G's
+        accelerator.native_amp = True  # Accelerate would silently run float32 on a CPU
+    shapes = {f"the shape of {name}": each.shape for name, each in network.named_parameters()}
+    require_agreement({type(network).__name__: shapes})
+    for layer in network.modules():
+        if type(layer) is nn.SyncBatchNorm:  # a group is normalised by itself, and a pass waits for no other process
+            layer.__class__ = BatchNormOfAnyShape  # type: ignore[assignment]
+    if accelerator.num_processes > 1:
+        for tensor in (*network.parameters(), *network.buffers()):
+            torch.distributed.broadcast(first_ones := tensor.data.contiguous(), 0)
+            tensor.data.copy_(first_ones)
+    return accelerator.prepare_model(network, evaluation_mode=True)
+
+
 def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     title, own = type(network).__name__, set(network.parameters())
     if isinstance(optimizer, AcceleratedOptimizer) or isinstance(network, nn.parallel.DistributedDataParallel):
@@ -147,27 +156,43 @@ def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 def check_backward(turn: Turn, loss: Tensor, model: nn.Module, accelerator: Accelerator) -> None:
     if loss.numel() != 1:
         raise UserError(f"{turn.name}'s loss has the shape {tuple(loss.shape)}. Give backward() its .mean().")
-    if turn.finished != turn.started - 1:
-        raise UserError(
-            f"Each micro-batch of {turn.name}'s turn needs exactly one backward(). Add penalties to the loss."
-        )
-    is_exact = turn.batch.layout.is_exact  # then `.grad` holds one micro-batch's gradient, and DDP is not used
+    check_one_backward(turn, so_far=turn.started - 1)
     if turn.has_gradient and all(each.grad is None for each in model.parameters()):
         raise UserError(f"{turn.name}'s gradient was cleared between two micro-batches. Remove the zero_grad() call.")
-    syncs = is_exact or turn.started == turn.length
-    if accelerator.step != turn.started or getattr(model, "require_backward_grad_sync", syncs) != syncs:
+    if accelerator.step != turn.started:
         raise UserError(
             f"Run each micro-batch of {turn.name}'s turn, forward and backward, inside one "
             f"`with accelerator.accumulate({turn.name}.model)`."
         )
 
 
-def check_finished(turn: Turn) -> None:
-    if turn.finished != turn.length:
+def check_one_backward(turn: Turn, so_far: int) -> None:
+    if turn.finished != so_far:
+        raise UserError(
+            f"Each micro-batch of {turn.name}'s turn needs exactly one backward() before the next. "
+            "Add penalties to the loss."
+        )
+
+
+def gradient_versions(network: nn.Module) -> list[int]:
+    return [times_changed(each.grad) for each in network.parameters() if each.grad is not None]
+
+
+def check_untouched(turn: Turn, network: nn.Module) -> None:
+    if gradient_versions(network) != turn.gradient_versions:
+        raise UserError(
+            f"{turn.name}'s gradient was cleared or clipped inside the loop, where a process has only its own part of "
+            "it. Remove the zero_grad() call, or give the Player a max_grad_norm."
+        )
+
+
+def check_finished(turn: Turn) -> Totals:
+    if turn.totals is None:
         raise UserError(
             f"{turn.name}'s turn ended after {turn.finished} of {turn.length} micro-batches, so it did not step. "
-            f"Loop over all of them and call {turn.name}.backward() in each."
+            f"Let the loop run to its end, and call {turn.name}.backward() in each."
         )
+    return turn.totals
 
 
 def check_gradients(turn: Turn, network: nn.Module) -> None:
@@ -179,16 +204,18 @@ def check_gradients(turn: Turn, network: nn.Module) -> None:
 
 
 @contextmanager
-def explained(name: str, batch: Batch, is_compiled: bool) -> Iterator[None]:
+def explained(name: str, grouping: Grouping, is_compiled: bool) -> Iterator[None]:
     """Turn the errors of a turn that have a known fix into a message."""
     try:
-        yield
+        with grouping.naming_the_group():
+            yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise UserError(f"Out of memory in {name}'s turn. {batch.layout.memory_advice()}") from error
+            advice = grouping.layout.memory_advice(grouping.parts)
+            raise UserError(f"Out of memory in {name}'s turn. {advice}") from error
         if is_compiled and is_compiler_error(error):
             raise UserError(f"Compiling failed: {first_line(error)}\nThe run is the same without --compile.") from error
-        if batch.layout.is_exact and "does not have a deterministic implementation" in str(error):
+        if grouping.layout.is_exact and "does not have a deterministic implementation" in str(error):
             raise UserError(
                 f"{name}'s turn can't be exact on this device, because torch has no repeatable kernel for "
                 f"{str(error).split()[0]}.\nReplace that operation, or leave out --exact."

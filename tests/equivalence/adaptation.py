@@ -16,7 +16,9 @@ from train_domain_adaptation import WARPS, Settings, main
 
 __all__ = ["Settings", "main"]
 
-FLAGS = "--backbone small --width 2 --batch-size 8 --image-size 12 --steps 5 --log-every 1 --eval-every 0"
+FLAGS = (
+    "--backbone small --width 2 --batch-size 8 --norm-group 2 --image-size 12 --steps 5 --log-every 1 --eval-every 0"
+)
 FLAGS += " --lr 0.2 --d-lr 0.2 --align-after 0.25 --source {pictures}"
 _TARGET = "--target {pictures}/c"
 _THREE = "{pictures} {pictures} --source-batch-sizes 16 8 24 --source-image-sizes 8 12 16 --source-weights 1 0.5 3"
@@ -60,7 +62,7 @@ def reference(cfg):
 
     torch.manual_seed(cfg.seed)
     T = Classifier(["a", "b", "c"], cfg.backbone, 12, 3, cfg.width)
-    T.head[0] = dropout = MaskedDropout(0.3 * (cfg.backbone == "small"), False, groups=math.gcd(*sizes))
+    T.head[0] = dropout = MaskedDropout(0.3 * (cfg.backbone == "small"), False, groups=cfg.batch_size // 2)
     D = DomainDiscriminator(24 if cfg.method == "cdan" else 8 if cfg.d_input == "features" else 3)
     gradients, rows = [], []
     t_learner = plain.Learner(

@@ -18,9 +18,8 @@ from gan_common.evaluation.extractors import load_extractor  # noqa: E402
 from gan_common.models.backbones import DinoFeatures  # noqa: E402
 from gan_common.run.loop import Loop  # noqa: E402
 from gan_common.trained import ScoreSettings, TrainedModel, score  # noqa: E402
-from gan_common.training.context import current_context  # noqa: E402
 from script_cases import SCRIPTS, small_extractor, train_case  # noqa: E402
-from support import reset_accelerate  # noqa: E402
+from support import is_a_trial, reset_accelerate  # noqa: E402
 from test_simulated_device import BUDGETS, DEFAULTS, LIKE_THE_CPU, VARIANTS  # noqa: E402
 from toy import toy  # noqa: E402
 
@@ -123,8 +122,8 @@ def most_bytes_saved(case, flags):
 
     def pack(tensor):
         nonlocal most
-        saved, context = Saved(tensor), current_context()
-        if not (context and context.is_trial):  # which is in float32
+        saved = Saved(tensor)
+        if not is_a_trial():  # which is in float32
             held.add(saved)
         most = max(most, sum({each.storage.data_ptr(): each.storage.nbytes() for each in held}.values()))
         return saved

@@ -12,7 +12,8 @@ from gan_common import UserError
 from gan_common.models import DCGANDiscriminator, DCGANGenerator, NetworkSettings, build_networks, r3gan
 from gan_common.models.classifier import _QuadrantMeans
 from gan_common.training import EMA, layout_safe
-from gan_common.training.context import PassContext, at, current_context
+from gan_common.training.context import PassContext, at
+from support import is_a_trial
 from toy import toy
 
 
@@ -56,7 +57,7 @@ def test_dropout_keeps_its_rate_and_draws_anew_for_each_call_group_and_step():
 
     def loss(micro):
         drawn = [dropout(torch.ones(len(micro.z), 500)) for _ in range(2)]
-        masks.extend([] if current_context().is_trial else drawn)
+        masks.extend([] if is_a_trial() else drawn)
         return t.G(micro.z).mean()
 
     for batch in t.batches():

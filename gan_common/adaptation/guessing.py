@@ -79,7 +79,8 @@ def guess_labels(
     scores = (unbiased + _scores_from_other_guesses(source, labels, target, guesses, classes)) / 2
 
     runner_up, best = np.sort(scores, axis=1)[:, -2:].T
-    is_sure = (best - runner_up > 1 - agreement(scores)) & (agreement(scores) >= _LEAST_AGREEMENT)
+    agreeing = agreement(scores)
+    is_sure = (best - runner_up > 1 - agreeing) & (agreeing >= _LEAST_AGREEMENT)
     return np.where(is_sure, scores.argmax(1), fallback)
 
 

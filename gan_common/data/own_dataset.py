@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import stop_workers, tree_leaves, tree_map_only, worker_processes
 from gan_common._internal.processes import STOP_SIGNALS
-from gan_common.training.randomness import require_repeated
+from gan_common.training.randomness import Generators, require_repeated
 from gan_common.training.streams import Draw, Stream, once_per_share
 
 
@@ -100,15 +100,13 @@ class Seeded(Dataset[Any]):
         return item
 
     def _load(self, index: int, seed: int) -> Any:
-        before = None if get_worker_info() else (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        before = None if get_worker_info() else Generators(torch.device("cpu"))
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         item = self._dataset[index]
         if before:  # with no workers, these are the script's own generators
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            torch.set_rng_state(before[2])
+            before.rewind()
         return item
 
 

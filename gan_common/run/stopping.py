@@ -141,7 +141,7 @@ class Evaluations:
         self.are_deferred = False
         self.due = [name for name in self.due if name in self._functions]  # the script may have changed since a kill
         while self.due:
-            name, state = self.due[0], self._tracked.small_state_digest()
+            name, state = self.due[0], self._tracked.small_state_digests()
             modes = {
                 layer: layer.training for each in self._tracked.turns.networks.values() for layer in each.modules()
             }
@@ -154,7 +154,7 @@ class Evaluations:
                 warn(f"Step {step} goes without {name.partition(' ')[2]}(), and training is not affected. {trouble}")
             elif trouble:
                 return Interruption(None if trouble.rank == _SIGNAL else error or UserError(str(trouble)))
-            if self._tracked.small_state_digest() != state:
+            if self._tracked.small_state_digests() != state:
                 raise UserError(
                     f"The evaluation {name.partition(' ')[2]}() changed tracked state, after the checkpoint that "
                     "should hold the change. Call it directly in the loop, without run.evaluation()."

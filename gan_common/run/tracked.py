@@ -43,7 +43,7 @@ class Tracked:
         self.data: dict[str, ImageSet | Domains] = {}
         self._stateful: dict[str, Any] = {}
         self._rank, self._processes = rank, processes
-        self.turns.grouping.digests = self._small_state_digests
+        self.turns.grouping.digests = self.small_state_digests
 
     def add(self, name: str, tracked: Any) -> None:
         if (self._stateful | self.data).get(name, tracked) is not tracked:
@@ -121,11 +121,8 @@ class Tracked:
                     "its schedule again. Pass it to run.track()."
                 )
 
-    def small_state_digest(self) -> str:
+    def small_state_digests(self) -> dict[str, str]:
         """Of all but the networks, which would take long."""
-        return state_digest(self._small_state_digests())
-
-    def _small_state_digests(self) -> dict[str, str]:
         networks = Player | EMA | nn.Module | _Attributes
         return {
             name: state_digest(each.state_dict())

@@ -80,6 +80,8 @@ class Batch:
             if groups.stop < layout.share.stop:
                 return None
             own, parts[:] = torch.cat(parts), []
+            if layout.processes == 1:
+                return own
             everyones = own.new_full((len(own) // len(layout.share) * layout.groups, *own.shape[1:]), NOTHING)
             everyones[layout.rows(len(everyones))] = own
             return everyones

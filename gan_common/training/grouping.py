@@ -108,7 +108,7 @@ class Grouping:
 
         if self._does_something_new(real) or is_due or real.obstacle:
             digests = digests or self.digests()
-            if missed := real.start.changes(may_wait=True):  # written through `.data`, on a GPU
+            if not is_due and (missed := real.start.changes(may_wait=True)):  # written through `.data`, on a GPU
                 real.start.rewind(missed)
                 real = yield from self._attempt(again, self.parts)
             if reason := (yield from self._check(purpose, again, real, digests)):
@@ -181,9 +181,9 @@ class Grouping:
     ) -> Generator[Any, None, Pass]:
         """Only a careful pass watches every network, copies the weights that learn, and may wait for the device."""
         networks = self.networks if is_careful else self.unknown
-        parameters = [each for network in networks.values() for each in network.parameters()]
-        learning = {each for each in parameters if each.requires_grad or each in self.frozen_for_the_turn}
-        start = Snapshot(() if is_careful else learning, self.changing, may_wait=is_careful)
+        parameters = [] if is_careful else [each for network in networks.values() for each in network.parameters()]
+        not_copied = {each for each in parameters if each.requires_grad or each in self.frozen_for_the_turn}
+        start = Snapshot(not_copied, self.changing, may_wait=is_careful)
         for name, network in networks.items():
             start.add(name, network)
         a_pass = Pass(parts, start, self.layout, self.device, is_trial)

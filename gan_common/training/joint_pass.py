@@ -41,8 +41,7 @@ class JointPass(TorchFunctionMode):
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.functions.append(function)
-        self.numbers += [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
+        self.note(function, args, kwargs)
         if function in _SPECIAL and not self.obstacle and _depends_on_the_group(function, args, kwargs):
             context = current_context()
             if context is not None and context.group_count > 1 and not context.is_inference:
@@ -51,6 +50,10 @@ class JointPass(TorchFunctionMode):
                 except (RuntimeError, ValueError, TypeError, IndexError) as error:
                     self.obstacle = f"calls {function.__name__} in a way that groups can't share ({error!s:.80})"
         return function(*args, **kwargs)
+
+    def note(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.functions.append(function)
+        self.numbers += [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
 
     def _for_groups(self, context: PassContext, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
         count = context.group_count
@@ -94,8 +97,7 @@ def out_of_sight(call: Function, *args: Any, **kwargs: Any) -> Any:
     joint = innermost_mode()
     if not isinstance(joint, JointPass):
         return call(*args, **kwargs)
-    joint.functions.append(call)
-    joint.numbers += [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
+    joint.note(call, args, kwargs)
     joint.__exit__(None, None, None)
     try:
         return call(*args, **kwargs)

@@ -13,12 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import (
-    buffer_slots,
-    parameter_slots,
-    times_changed,
-    unsaved_buffers,
-)
+from gan_common._internal.private_names import buffer_slots, parameter_slots, times_changed, unsaved_buffers
 from gan_common.training.conversion import is_known
 from gan_common.training.layers import GroupedBatchNorm
 
@@ -126,7 +121,7 @@ class Snapshot:
 
     def _has_changed(self, layer: nn.Module, key: str, value: Any, saved: _Saved, may_wait: bool) -> bool:
         if not isinstance(value, Tensor) or saved.memory is None:
-            return value is not saved.value and not are_equal(value, saved.value)
+            return value is not saved.value and not _are_equal(value, saved.value)
         was_touched = value.data_ptr() != saved.memory.data_ptr() or times_changed(value) != saved.version
         if saved.copy is None:
             if was_touched:
@@ -134,7 +129,7 @@ class Snapshot:
             return False
         if was_touched or not (may_wait or value.is_cpu):
             return was_touched or (layer, key) in self._changing
-        return not are_equal(value, saved.copy)
+        return not _are_equal(value, saved.copy)
 
 
 class MeanState:
@@ -187,7 +182,7 @@ class MeanState:
 
     def _mean(self, name: str, values: list[Any]) -> Any:
         first = values[0]
-        if all(are_equal(each, first) for each in values):
+        if all(_are_equal(each, first) for each in values):
             return first
         if all(isinstance(each, int | float) for each in values) and any(isinstance(each, float) for each in values):
             return sum(values) / len(values)
@@ -204,7 +199,7 @@ class MeanState:
         if (
             is_state
             and self._start.may_wait
-            and not are_equal(self._first_counts.setdefault(name, value.clone()), value)
+            and not _are_equal(self._first_counts.setdefault(name, value.clone()), value)
         ):
             raise _has_no_mean(name)
 
@@ -271,7 +266,7 @@ def unsaved_state_of(layer: nn.Module) -> dict[str, Any]:
     return {key: each for key, each in state.items() if key in vars(layer) or key in unsaved_buffers(layer)}
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return _are_alike(first, second) and torch.equal(first, second)
     return first is second or np.array_equal(first, second)

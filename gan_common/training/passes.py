@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -88,10 +88,8 @@ class Pass:
 @contextmanager
 def seeded_at(context: PassContext, device: torch.device) -> Iterator[None]:
     """A group that is alone has the global generators to itself. For several, a `JointPass` takes turns with them."""
-    seeded: AbstractContextManager[None] = nullcontext()
-    if context.group_count == 1:
-        seeded = repeatable(device, *context.key_of(context.groups.start))
-    with at(context), seeded:
+    is_alone = context.group_count == 1
+    with at(context), repeatable(device, *context.key_of(context.groups.start)) if is_alone else nullcontext():
         yield
 
 

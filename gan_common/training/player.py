@@ -204,10 +204,8 @@ class Player:
         turns, turn, context = self._turns, self._turns.current, current_context()
         if context is None or context.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
-        call, is_own_turn = (
-            _SharedCall(context.positions_of(inputs), then),
-            turn is not None and turn.name == self._name,
-        )
+        call = _SharedCall(context.positions_of(inputs), then)
+        is_own_turn = turn is not None and turn.name == self._name
         if context.key[:-1] != self._kept_batch:
             self._kept, self._kept_batch = {}, context.key[:-1]
         # A kept pass would go stale if layers change their state, or if the other player shares a parameter.

@@ -109,11 +109,8 @@ class Step:
 
         def alone(group: int) -> Any:
             """A stream's arithmetic may round differently for more rows at once, and a network's at another address."""
-            with (
-                repeatable(self._device, draw.seed, draw.stream, draw.step, draw.number, group)
-                if draws
-                else nullcontext()
-            ):
+            key = draw.seed, draw.stream, draw.step, draw.number, group
+            with repeatable(self._device, *key) if draws else nullcontext():
                 return tree_map_only(Tensor, Tensor.clone, stream(replace(draw, groups=range(group, group + 1))))
 
         return [tree_map(_joined, *map(alone, groups)) for groups in layout.micro_batches]

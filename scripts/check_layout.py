@@ -2,19 +2,21 @@
 
     python scripts/check_layout.py my_script.py [its flags]
 
-It trains for 4 steps (or --steps) in float64 on the CPU, and exits with 0 only if everything agrees. With --exact
-it trains in the script's own precision, and every bit must agree.
+It trains for 4 steps in float64 on the CPU, and exits with 0 only if everything agrees.
 """
 
+import argparse
 import sys
 
 from gan_common import plain_errors
 from gan_common.checking import check_layout
 
 if __name__ == "__main__":
-    arguments = sorted(sys.argv[1:], key=lambda each: each == "--exact")  # it may come before the script too
-    if not arguments or arguments[0] in ("-h", "--help"):
-        print(__doc__)
-        sys.exit(not arguments)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=4, help="how many steps to compare")
+    parser.add_argument("--exact", action="store_true", help="train a Run with --exact, and compare every bit")
+    parser.add_argument("script", help="it makes a Run or Players")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the script's own")
+    args = parser.parse_args()
     with plain_errors():
-        sys.exit(not check_layout(arguments[0], arguments[1:]))
+        sys.exit(not check_layout(args.script, args.flags + ["--exact"] * args.exact, args.steps))

@@ -24,6 +24,7 @@ from gan_common.data.sources import tables
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import Selection
 from gan_common.training.layout import Layout
+from own_loop import Points, pad
 from support import QUIET, TINY, metrics, started, train, write_images
 from test_dealing import step_of
 from toy import toy
@@ -206,9 +207,27 @@ def test_an_own_dataset_is_decoded_by_workers_and_can_start_at_any_step():
     assert len(torch.cat([images for images, _ in whole]).unique()) == 16
 
 
-@pytest.mark.parametrize(
-    ("dataset", "message"), [([], "empty"), (iter([1]), "not map-style"), (["name.png"], "hold a str")]
-)
+@pytest.mark.parametrize("collate_fn", [None, lambda items: vars(pad(items))])
+def test_an_own_dataset_may_have_text_a_collate_function_and_a_sampler(collate_fn):
+    sampler = torch.utils.data.WeightedRandomSampler([0] * 5 + [1] * 5, 7)
+    stream = dataset_stream(Points(10), workers=0, collate_fn=collate_fn, sampler=sampler)
+
+    def served(*layouts):
+        batches = [step_of(layout, 2).batch(item=stream) for layout in layouts]
+        columns = zip(
+            *(list(micro.item.values())[:2] for batch in batches for micro in batch.micro_batches), strict=True
+        )
+        return [
+            [row.tolist() if torch.is_tensor(row) else row for part in column for row in part] for column in columns
+        ]
+
+    values, names = served(Layout(12, 2))
+    assert len(values) == len(names) == 12 and 1 < len(set(names)) and min(names) >= "row 5"
+    assert served(*(Layout(12, 2, 2, rank, 2) for rank in (0, 1))) == [values, names]
+    assert served(Layout(12, 2, is_exact=True)) == [values, names]
+
+
+@pytest.mark.parametrize(("dataset", "message"), [([], "empty"), (iter([1]), "not map-style")])
 def test_datasets_that_cannot_be_served(dataset, message):
     with pytest.raises(UserError, match=message):
         step_of(Layout(4)).batch(real=dataset_stream(dataset, workers=0))

@@ -5,12 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import train_dcgan
 from gan_common import UserError
 from gan_common.training import Step, normal
 from gan_common.training.layout import Layout
 from gan_common.training.streams import Draw
+from toy import toy
 
 CPU = torch.device("cpu")
 
@@ -61,10 +63,10 @@ def test_defaults_start_on_one_to_eight_devices(processes):
 
 
 def test_layouts_that_cannot_work_name_ones_that_do():
-    with pytest.raises(UserError, match=r"at most 2 processes, or --batch-size 64, or --norm-group 2\."):
-        Layout(16, 8, processes=8)
+    with pytest.raises(UserError, match=r"at most 2 processes, or batch_size 64, or group_size 2\."):
+        Layout(16, 8, processes=8).require_a_group_for_each_process()
     with pytest.raises(UserError, match="multiple of 8, or --norm-group 1 or 2 or 3 or 4 or 6 or 12"):
-        Layout(12, 8)
+        next(toy(nn.BatchNorm1d(3), batch_size=12, norm_group=8).batches())
     with pytest.raises(UserError, match="Use 8 or 12"):
         Layout(16, 4).rows(10)
 

@@ -124,7 +124,7 @@ def test_one_process_in_an_interactive_slurm_shell_starts_and_its_other_tasks_do
 
 PRECISION_FLAGS = """
 import itertools, os, torch
-from gan_common._internal.machine import without_tf32
+from gan_common._internal.precision import without_tf32
 
 b = torch.backends
 SETTINGS = [

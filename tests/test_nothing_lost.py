@@ -18,7 +18,8 @@ from gan_common import UserError
 from gan_common.evaluation import validate
 from gan_common.storage import export_files
 from gan_common.training import KeyedNoise
-from gan_common.training.inference import plain_copy, settle_for_inference
+from gan_common.training.inference import settle_for_inference
+from gan_common.training.networks import plain_copy
 from released import FOLDER
 from support import (
     DCGAN,

@@ -61,11 +61,6 @@ def leaves_early(t, batch):
         t.D.backward(t.D(next(micro_batches).real).mean())
 
 
-def forgets_accumulate(t, batch):
-    with t.D.turn(batch) as micro_batches:
-        t.D.backward(t.D(next(micro_batches).real).mean())
-
-
 def goes_backward_twice(t, batch):
     t.play(t.D, batch, lambda micro: t.D.backward(t.D(micro.real).mean()) or t.D(micro.real).mean())
 
@@ -100,7 +95,6 @@ def swaps_optimizers(t, batch):
     ("mistake", "message"),
     [
         (leaves_early, "ended after 1 of 2 micro-batches"),
-        (forgets_accumulate, r"accelerator.accumulate\(D.model\)"),
         (goes_backward_twice, "exactly one backward"),
         (goes_backward_for_the_other, "outside that player's turn"),
         (gives_a_loss_for_each_sample, r"shape \(4, 1\). Give backward\(\) its .mean"),

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import hashlib
 import io
 import json
 import os
@@ -106,11 +105,6 @@ def cache_folder(kind: str) -> Path:
             f"Can't make the cache folder {folder}: {error.strerror}. Set GAN_COMMON_CACHE to a writable folder."
         ) from error
     return folder
-
-
-def digest(*parts: object) -> str:
-    """A name for values that JSON can hold, the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def write_new(path: Path, content: bytes) -> None:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -64,6 +65,12 @@ def is_in_a_checkpoint() -> bool:
     while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
         frame = frame.f_back
     return frame is not None
+
+
+def is_in_an_autocast_block() -> bool:
+    """Whether one is open, even one that turns autocast off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def unsaved_buffers(layer: nn.Module) -> set[str]:
@@ -150,6 +157,10 @@ def worker_processes(batches: Any) -> list[Any]:
 
 def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def turn_mixed_precision_off(accelerator: Accelerator) -> None:
+    accelerator.state._mixed_precision, accelerator.native_amp = "no", False
 
 
 def forget_earlier_accelerator() -> None:

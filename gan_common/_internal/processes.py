@@ -5,9 +5,8 @@ import itertools
 import json
 import os
 import pickle
-import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from hashlib import sha256
@@ -15,13 +14,16 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, DistributedType
 
-from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import process_group_store
+from gan_common._internal.messages import UserError, words
+from gan_common._internal.private_names import foreach_copy_, process_group_store
 
 Result = TypeVar("Result")
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+SHARDING = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _meetings = itertools.count()
 
@@ -36,30 +38,36 @@ class GaveUp(Exception):
         self.rank = rank
 
 
-def _is_alone() -> bool:
+def require_a_working_launch(accelerator: Accelerator) -> None:
+    if accelerator.distributed_type.value in SHARDING:
+        raise no_sharding(accelerator.distributed_type.value)
+    if accelerator.mixed_precision == "fp8":
+        raise UserError("fp8 is not supported. Use bf16 or fp16.")
+    # In the shell of `srun -n 4 --pty`, the variables count tasks that run nothing of ours.
+    is_interactive = "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID", "0") == "0"
+    names = ("WORLD_SIZE", *(() if is_interactive else _TASK_COUNTS))
+    started = next((int(os.environ[name]) for name in names if name in os.environ), 1)
+    if started > 1 and (accelerator.distributed_type == DistributedType.NO or accelerator.num_processes == 1):
+        raise UserError(
+            f"{started} processes were started, but they are not connected and would train independent copies.\n"
+            f"Use {words().accelerator}, and launch with accelerate_configs/multi_gpu.yaml or cpu_2_processes.yaml."
+        )
+
+
+def no_sharding(kind: str) -> UserError:
+    return UserError(
+        f"{SHARDING[kind]} is not supported: players take turns on whole replicas.\n"
+        "Launch with --config_file accelerate_configs/multi_gpu.yaml, and save memory with accumulation."
+    )
+
+
+def is_alone() -> bool:
     return not (dist.is_available() and dist.is_initialized())
-
-
-def on_main(work: Callable[[], Result]) -> Result:
-    """Do `work` on the main process, and give its result or its `UserError` to all."""
-    if _is_alone():
-        return work()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = work()
-        except UserError as error:
-            outcome[0] = error
-    from_all(None)
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
 
 
 def from_all(value: Result) -> list[Result]:
     """Raises GaveUp if another process has called `give_up_together` in place of this."""
-    if _is_alone():
+    if is_alone():
         return [value]
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -78,23 +86,23 @@ def from_all_hosts(value: Result) -> list[Result]:
     return values
 
 
+def copy_from_process_0(tensors: Sequence[torch.Tensor]) -> None:
+    """In place, with one message for each type."""
+    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+        alike = [tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind]
+        dist.broadcast(flat := torch.cat([tensor.reshape(-1) for tensor in alike]), 0)
+        parts = flat.split([tensor.numel() for tensor in alike])
+        foreach_copy_(alike, [part.view(tensor.shape) for part, tensor in zip(parts, alike, strict=True)])
+
+
 @lru_cache(maxsize=1)
 def _host_group(world: dist.ProcessGroup) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def give_up_together(reason: GaveUp) -> GaveUp:
-    """End the other processes' wait in their next `from_all` or `on_main`. Returns the reason that all agree on."""
-    try:
-        from_all(reason)
-    except GaveUp as agreed:
-        return agreed
-    return reason
-
-
 def wait_patiently() -> None:
     """A barrier that outlasts the process group's timeout, for when one machine is still decoding or downloading."""
-    if _is_alone():
+    if is_alone():
         return
     store, meeting = process_group_store(), f"gan_common/meeting/{next(_meetings)}"
     store.set(f"{meeting}/{dist.get_rank()}", "here")

@@ -5,11 +5,26 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True)
+class Words:
+    """What the user calls the things that a message may ask them to change. A `Run` has flags for them."""
+
+    batch_size: str = "batch_size"
+    group_size: str = "group_size"
+    accumulation_steps: str = "gradient_accumulation_steps"
+    mixed_precision: str = "mixed_precision"
+    accelerator: str = "Accelerator(cpu=True) or ACCELERATE_USE_CPU=true for CPU processes"
+    track: str = "players.track()"
+    start_anew: str = "start without the checkpoint"
+    if_it_never_changes: str = "If it never changes, leave it out."
+
+
 @dataclass
 class RunState:
     """Each `Run` has one. A process does one run at a time, so the latest is the current one."""
 
     origins: dict[str, str] = field(default_factory=dict)  # a note for each flag and value that the user did not type
+    words: Words = Words()
     warnings: set[str] = field(default_factory=set)  # that have been printed
     data_rules: int | None = None  # which release's, or None for today's
     close_as_failed: Callable[[], None] | None = None  # while it holds its folder

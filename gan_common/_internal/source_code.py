@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from gan_common._internal.files import digest
+from gan_common._internal.digests import digest
 
 
 def code_hash(sources: Iterable[bytes]) -> str:

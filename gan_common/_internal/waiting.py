@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gan_common._internal.messages import on_one_line, progress_bar, say
+from gan_common._internal.display import progress_bar
+from gan_common._internal.messages import on_one_line, say
 
 _SECONDS_BEFORE_A_BAR = 1.0
 _SECONDS_BEFORE_A_LINE = 5.0

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.files import WriteError, cache_folder, digest
+from gan_common._internal.digests import digest, state_digest
+from gan_common._internal.files import WriteError, cache_folder
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, warn
-from gan_common._internal.processes import on_main, require_agreement
+from gan_common._internal.processes import require_agreement
 from gan_common._internal.waiting import waiting
 from gan_common.data import Domains, ImageSet, Part
 from gan_common.evaluation.inputs import CHUNK
 from gan_common.evaluation.validation import validate
 from gan_common.run import Run
-from gan_common.storage.checkpoints import state_digest
-from gan_common.training.conversion import is_ours
+from gan_common.training.networks import is_ours
 from gan_common.training.streams import Draw, Stream
 
 _FORMAT_VERSION = 1  # raise it when one of our backbones computes something else from the same weights

@@ -155,10 +155,13 @@ def _not_reached(base: Trial) -> list[str]:
     if groups < 3:
         gaps.append(
             f"accumulation on several processes, and uneven shares: the batch is only {groups} group(s) of {size}. "
-            f"Pass --batch-size {4 * size} or more."
+            f"Pass {notes['words']['batch_size']} {4 * size} or more."
         )
     if idle := notes["idle_players"]:
-        gaps.append(f"{some_of(idle)} never took a turn. Pass more --steps, or the flags that bring that about sooner.")
+        gaps.append(
+            f"{some_of(idle)} never took a turn. Pass more --steps before the script's name, or the flags that bring "
+            "that about sooner."
+        )
     if rare := [each for each in notes["intervals"] if each > steps]:
         intervals = " or ".join(map(str, rare))
         gaps.append(f"work that is done every {intervals} steps. Pass --steps {rare[-1]}, or shorter intervals.")

@@ -1,24 +1,34 @@
 """What a trial notes from inside the script's processes: every checkpoint, each layer's work, and what never ran."""
 
 import json
-import shutil
+import os
+import sys
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gan_common._internal.private_names import tree_leaves
+from gan_common._internal.messages import UserError, words
+from gan_common._internal.private_names import tree_leaves, turn_mixed_precision_off
+from gan_common._internal.processes import from_all
+from gan_common.checking.undoing import Journal
 from gan_common.settings.fields import RunSettings
+from gan_common.storage.checkpoints import load_newest_checkpoint, save_checkpoint
+from gan_common.training import Batch, Players
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.turns import Turns
 
 _EVALUATION_INTERVALS = ("eval_every", "sample_every")  # scoring after 4 steps would take most of the check's time
+_PLACE = "place in the data"
 
 
 class _PrecisionWatch(TorchFunctionMode):
@@ -33,12 +43,34 @@ class _PrecisionWatch(TorchFunctionMode):
         return result
 
 
-class Inspector:
-    """Hooks into the run, which write what they see into `folder`."""
+class _Hook:
+    """A script may copy or pickle a whole network, and its hooks with it. The copy of this one does nothing."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self._notes: dict[str, Any] = {}
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._function:
+            self._function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+class Inspector:
+    """Hooks into a script's `Run`, or else its `Players`. They set the layout, and write what they see into `folder`.
+
+    Args:
+        folder: The trial's.
+        rank: This process's.
+        settings: Those of a `Run` that the trial decides. Players get the same steps and accumulation.
+        journal: Of the files that the script writes.
+    """
+
+    def __init__(self, folder: Path, rank: int, settings: dict[str, Any], journal: Journal) -> None:
+        self._folder, self._rank, self._settings, self._journal = folder, rank, settings, journal
+        self._notes: dict[str, Any] = {"has_a_run": False, "turned_off": [], "is_exact": False}
+        self._turns: Turns | None = None  # from the first step on
         self._intervals: set[int] = set()
         self._in_the_first_step = ExitStack()  # enough to find a layer, and later steps differ everywhere
         self._precision = _PrecisionWatch()
@@ -46,41 +78,77 @@ class Inspector:
         self._calls: Counter[tuple[Any, ...]] = Counter()
         self._weights: dict[tuple[Any, ...], list[float]] = {}
 
-    def on_settings(self, settings: RunSettings) -> None:
+    def on_settings(self, settings: RunSettings, accelerator: Accelerator) -> None:
+        self._journal.is_on = False  # a run writes where it is told to
         turned_off = [name for name in _EVALUATION_INTERVALS if getattr(settings, name, 0)]
-        vars(settings).update(dict.fromkeys(turned_off, 0))
-        self._notes |= {"turned_off": turned_off, "is_exact": settings.exact}
+        has_own_steps = any(flag.partition("=")[0] == "--steps" for flag in sys.argv)
+        steps = {"steps": settings.steps} if has_own_steps else {}
+        vars(settings).update(self._settings | steps | dict.fromkeys(turned_off, 0))
+        self._notes |= {"has_a_run": True, "turned_off": turned_off, "is_exact": settings.exact}
+        if not settings.exact:  # low precision's rounding would hide a fault
+            turn_mixed_precision_off(accelerator)
+
+    def on_players(self, players: Players) -> None:
+        if not self._notes["has_a_run"]:
+            turn_mixed_precision_off(players.accelerator)
+            players.accelerator.gradient_accumulation_steps = self._settings["accumulation_steps"]
+            vars(players)["batches"] = partial(self._watched_batches, players)
 
     def on_start(self, turns: Turns) -> None:
         self._turns = turns
         low_precision = AcceleratorState().mixed_precision
         precision = str(torch.get_default_dtype()).removeprefix("torch.") if low_precision == "no" else low_precision
-        self._notes["precision"] = precision
+        self._notes |= {"precision": precision, "words": asdict(words())}
         for player, network in turns.networks.items():
             for path, layer in network.named_modules(prefix=player):
-                hook = self._hook_for(f"{path} ({type(layer).__name__})")
+                hook = _Hook(partial(self._note_pass, f"{path} ({type(layer).__name__})"))
                 self._in_the_first_step.enter_context(layer.register_forward_hook(hook))
         self._in_the_first_step.enter_context(self._precision)
 
     def on_checkpoint(self, step: int, run_folder: Path) -> None:
+        turns = self._turns
+        assert turns is not None
         self._in_the_first_step.close()
         if step == 1:
             (self._folder / f"passes-{self._rank}.json").write_text(json.dumps(self._passes))
-        self._notes["left_the_dtype"] = self._precision.has_seen_narrower
-        layout, reason = self._turns.grouping.layout, self._turns.grouping.reason
-        self._notes |= {"groups": layout.groups, "group_size": layout.group_size, "reason": reason}
-        self._intervals |= self._turns.step.intervals
-        self._notes["intervals"] = sorted(self._intervals)
-        self._notes["idle_players"] = sorted(self._turns.networks.keys() - set(self._turns.has_played))
-        self._notes["turn_order"] = self._turns.has_played
+        layout = turns.grouping.layout
+        self._notes = {"groups": layout.groups, "group_size": layout.group_size} | self._notes  # of a full batch
+        self._intervals |= turns.step.intervals if turns.step else set()
+        self._notes |= {
+            "left_the_dtype": self._precision.has_seen_narrower,
+            "reason": turns.grouping.reason,
+            "intervals": sorted(self._intervals),
+            "idle_players": sorted(turns.networks.keys() - set(turns.has_played)),
+            "turn_order": turns.has_played,
+        }
         if self._rank == 0:
             (self._folder / "notes.json").write_text(json.dumps(self._notes))
             (kept := self._folder / "checkpoints").mkdir(exist_ok=True)
-            shutil.copy(max(run_folder.glob("checkpoints/step-*")), kept)
+            for file in (max(run_folder.glob("checkpoints/step-*")), *run_folder.glob("checkpoints/unchanged-*")):
+                with suppress(FileExistsError):
+                    os.link(file, kept / file.name)
 
-    def _hook_for(self, name: str) -> Callable[..., None]:
-        """A plain function, because copying a network would copy the owner of a method too."""
-        return lambda layer, inputs, output: self._note_pass(name, layer, inputs, output)
+    def _watched_batches(self, players: Players, *loaders: Iterable[Any]) -> Iterator[Batch]:
+        """Does for players what a run does by itself: it resumes, saves after each step, and ends."""
+        run_folder = Path(self._settings["output_dir"])
+        if self._turns is None:
+            if players.step:
+                raise UserError("The script continues from a checkpoint. Check it with flags that start a new run.")
+            if state := load_newest_checkpoint(run_folder / "checkpoints")[1]:
+                players.load_state_dict(state.pop(_PLACE) | {"tracked": state})
+        for batch in Players.batches(players, *loaders):
+            if self._turns is None:
+                self.on_start(players.turns)
+            try:
+                yield batch
+            finally:  # also when the script leaves its loop
+                state = players.state_dict()
+                if self._rank == 0:
+                    save_checkpoint(run_folder / "checkpoints", players.step, state.pop("tracked") | {_PLACE: state})
+                self.on_checkpoint(players.step, run_folder)
+            if players.step == self._settings["steps"]:
+                from_all(None)
+                raise SystemExit
 
     @torch.no_grad()
     def _note_pass(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:

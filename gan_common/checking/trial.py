@@ -8,14 +8,19 @@ import runpy
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
+from accelerate.utils import set_seed
 
 from gan_common.checking.inspector import Inspector
+from gan_common.checking.undoing import Journal
 from gan_common.run.loop import hooks
+from gan_common.training.players import when_made
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Trial:
     processes: int = 1
     accumulation_steps: int = 1
     dtype: torch.dtype = torch.float64
+    steps: int = 4
 
     @property
     def run_folder(self) -> Path:
@@ -74,6 +80,8 @@ class Trial:
         finally:
             for process in ranks:
                 process.kill()
+                process.join()
+            Journal(self.folder / "journal").undo()
         return None
 
     def _play(self, script: Path, flags: Sequence[str], rank: int, port: int) -> None:
@@ -81,7 +89,7 @@ class Trial:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         multiprocessing.set_start_method(None, force=True)  # the script's own workers start as they usually would
-        os.environ["ACCELERATE_USE_CPU"] = "true"
+        os.environ |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "disabled"}
         if self.processes > 1:
             sizes = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": self.processes, "LOCAL_WORLD_SIZE": self.processes}
             os.environ |= {name: str(value) for name, value in sizes.items()}
@@ -89,11 +97,18 @@ class Trial:
             os.environ.setdefault("OMP_NUM_THREADS", "1")
             torch.set_num_threads(max(torch.get_num_threads() // self.processes, 1))
         torch.set_default_dtype(self.dtype)
-        hooks.append(Inspector(self.folder, rank))
-        fixed = {"output-dir": self.run_folder, "accumulation-steps": self.accumulation_steps}
-        sys.argv = [str(script), "--steps=4", *flags, *(f"--{name}={value}" for name, value in fixed.items())]
-        sys.argv += ["--checkpoint-every=1", "--log-every=1", "--wandb=disabled"]
-        if "--exact" not in flags:  # low precision's rounding would hide a fault
-            sys.argv.append("--mixed-precision=no")
+        set_seed(0)  # a script that picks a seed at random must pick the same in each trial
+        settings: dict[str, Any] = {"output_dir": str(self.run_folder), "accumulation_steps": self.accumulation_steps}
+        settings |= {"checkpoint_every": 1, "log_every": 1, "wandb": "disabled", "steps": self.steps}
+        journal = Journal(self.folder / "journal")
+        hooks.append(inspector := Inspector(self.folder, rank, settings, journal))
+        when_made.append(inspector.on_players)
+        journal.start()
+        sys.argv = [str(script), *flags]
         sys.path.insert(0, str(script.resolve().parent))
-        runpy.run_path(str(script), run_name="__main__")
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        finally:  # a pool that the script started would be waited for, and the script's own `atexit` never runs here
+            for child in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gan_common._internal.files import cache_folder, digest, read_json_object
+from gan_common._internal.digests import digest
+from gan_common._internal.files import cache_folder, read_json_object
 from gan_common._internal.messages import UserError, some_of
 from gan_common.data.conditions import caption_of, embedding_of
 from gan_common.data.decoding import INDEX, ImagesOnDemand, areas, decode, reader_of_file, reader_of_source

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gan_common._internal.files import cache_folder, digest
+from gan_common._internal.digests import digest
+from gan_common._internal.files import cache_folder
 from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry

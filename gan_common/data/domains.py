@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from gan_common._internal.files import digest
+from gan_common._internal.digests import digest
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_room_for_a_batch
 from gan_common._internal.messages import UserError, say, some_of

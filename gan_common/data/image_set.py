@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gan_common._internal.files import digest
+from gan_common._internal.digests import digest
 
 TRAINING_ROWS = "choice of images to train on"  # in a description of data, the key of their digest
 

@@ -16,7 +16,8 @@ from pathlib import PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps
 
-from gan_common._internal.files import cache_folder, digest, write_atomically
+from gan_common._internal.digests import digest
+from gan_common._internal.files import cache_folder, write_atomically
 from gan_common._internal.messages import UserError, some_of
 from gan_common._internal.waiting import waiting
 from gan_common.data.pixels import orientation_of, upright_size

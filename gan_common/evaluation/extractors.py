@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gan_common._internal.files import WriteError, cache_folder, refuse_a_failed_download
-from gan_common._internal.machine import without_tf32
 from gan_common._internal.messages import UserError, first_line, is_speaker, warn
+from gan_common._internal.precision import without_tf32
 from gan_common._internal.processes import from_all, require_agreement, wait_patiently
 from gan_common._internal.waiting import waiting
 from gan_common.models.backbones import DinoFeatures, ResNetFeatures

@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from gan_common._internal.files import WriteError, cache_folder, digest, write_atomically
+from gan_common._internal.digests import digest
+from gan_common._internal.files import WriteError, cache_folder, write_atomically
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, first_line, warn
-from gan_common._internal.processes import on_main
 from gan_common._internal.waiting import waiting
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor
@@ -24,7 +25,7 @@ from gan_common.evaluation.inputs import CHUNK, FixedInputs
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.evaluation.validation import Chunks, Sharing, fixed_subset, shared_rows
 from gan_common.training.inference import in_pieces
-from gan_common.training.streams import repeatable
+from gan_common.training.randomness import repeatable
 
 _FORMAT_VERSION = 2  # those of 1 may have been taken in TF32
 _MOST_CACHED_BYTES = 2 * 10**9

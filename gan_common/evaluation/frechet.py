@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from gan_common._internal.digests import state_digest
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_memory
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, say, warn
-from gan_common._internal.processes import on_main, require_agreement
+from gan_common._internal.processes import require_agreement
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import (
     Extractor,
@@ -26,7 +28,6 @@ from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.metrics import feature_distance, precision_and_recall, variety
 from gan_common.evaluation.validation import Sharing, fixed_subset
 from gan_common.run import Run, option
-from gan_common.storage.checkpoints import state_digest
 
 Features = Literal["auto", "inception", "resnet18", "dinov2"]
 

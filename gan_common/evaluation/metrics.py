@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gan_common._internal.machine import scoring_threads, without_tf32
+from gan_common._internal.machine import scoring_threads
+from gan_common._internal.precision import without_tf32
 from gan_common._internal.waiting import waiting
 from gan_common.evaluation.extractors import Extractor
 

@@ -15,12 +15,14 @@ from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.private_names import tree_flatten, tree_map_only, tree_unflatten
 from gan_common._internal.processes import from_all
 from gan_common.data import ImageSet
-from gan_common.data.own_dataset import Seeded, require_map_style
+from gan_common.data.own_dataset import require_map_style
 from gan_common.data.serving import to_unit_range
 from gan_common.evaluation.inputs import CHUNK, FixedInputs
 from gan_common.run import Run
 from gan_common.training.inference import in_pieces
-from gan_common.training.streams import keyed_rng, repeatable
+from gan_common.training.loading import seed_an_item
+from gan_common.training.randomness import Generators, repeatable
+from gan_common.training.streams import keyed_rng
 
 
 def fixed_subset(length: int, count: int) -> np.ndarray:
@@ -55,7 +57,11 @@ class Chunks:
         if isinstance(items, np.ndarray) and items.dtype.kind == "f":  # such as features: no need to go row by row
             return self._to_device(torch.tensor(items[rows]))
         # Any random transform is seeded by the item, so it is the same in every evaluation.
-        loaded = [tree_map_only(Image.Image, _pixels_of, Seeded(items)[row, row]) for row in rows.tolist()]
+        loaded, before = [], Generators(torch.device("cpu"))
+        for row in rows.tolist():
+            seed_an_item(row)
+            loaded.append(tree_map_only(Image.Image, _pixels_of, items[row]))
+        before.rewind()
         try:
             return tree_map_only(Tensor, self._to_device, default_collate(loaded))
         except (RuntimeError, TypeError) as error:

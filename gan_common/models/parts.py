@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from gan_common._internal.messages import UserError
+from gan_common._internal.precision import group_norm
 
 Norm = Literal["batch", "group", "none"]
 
@@ -43,15 +44,6 @@ def doublings(image_size: int) -> int:
 def residual_widths(image_size: int, width: int) -> list[int]:
     """Channels at each resolution from the image's down to 4 x 4. They double down to 32 px, then stay."""
     return [width * min(2**halvings, image_size // 32) for halvings in range(doublings(image_size) + 1)]
-
-
-def group_norm(features: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """In the features' own precision. CUDA's autocast would keep float32 copies of them for the backward pass."""
-    if features.is_cpu or features.dtype not in (torch.float16, torch.bfloat16):
-        return F.group_norm(features, groups, weight, bias, eps)
-    weight, bias = (None if each is None else each.to(features.dtype) for each in (weight, bias))
-    with torch.autocast(features.device.type, enabled=False):
-        return F.group_norm(features, groups, weight, bias, eps)
 
 
 class GroupNorm(nn.GroupNorm):

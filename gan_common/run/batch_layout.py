@@ -11,8 +11,10 @@ from gan_common._internal.machine import require_memory, require_room_for_a_batc
 from gan_common._internal.messages import UserError, say
 from gan_common._internal.private_names import BatchNorm, tree_leaves
 from gan_common.settings.fields import RunSettings
-from gan_common.training.conversion import group_size, is_ours
-from gan_common.training.layout import Layout, group_for_sources, group_size_for
+from gan_common.training.conversion import group_size
+from gan_common.training.exact import ExactSum
+from gan_common.training.layout import Layout, divisors
+from gan_common.training.networks import is_ours
 from gan_common.training.turns import INFERENCE_ROWS_PER_TRAINING_ROW, Turns
 
 _BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments
@@ -38,7 +40,7 @@ def require_possible_networks(settings: RunSettings, accelerator: Accelerator, b
     require_memory(_BYTES_PER_WEIGHT * weights, f"Training networks of {weights:,} weights", fix, accelerator.device)
     has_groups = any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
     group = settings.norm_group if has_groups else 1
-    Layout(settings.batch_size, group, accelerator.num_processes)  # it checks itself
+    _require_possible(Layout(settings.batch_size, group, accelerator.num_processes))
 
 
 def choose_layout(
@@ -53,10 +55,13 @@ def choose_layout(
     group = group_size_for(settings.batch_size, wanted, least)
     processes, rank = accelerator.num_processes, accelerator.process_index
     layout = Layout(settings.batch_size, group, processes, rank, settings.accumulation_steps, settings.exact)
+    _require_possible(layout)
     for size in batch_sizes:
         require_room_for_a_batch(size)
         layout.rows(size)  # refuses one that does not divide
-    grouping.begin(layout, accelerator.device, accelerator, settings.compile)
+    grouping.layout, grouping.is_compiled = layout, settings.compile
+    if settings.exact:
+        grouping.kind_of_sum = ExactSum
     turns.rows_that_fit = inference_rows(settings, accelerator, group)
     sizes = " + ".join(str(len(groups) * group) for groups in layout.micro_batches[:16])
     precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
@@ -66,12 +71,42 @@ def choose_layout(
         f"this one takes {sizes}{' + ...' if len(layout.micro_batches) > 16 else ''}."
     )
     if len(layout.micro_batches) < settings.accumulation_steps and not layout.is_exact:
+        fitting = [
+            size for size in divisors(layout.batch_size) if size * _shares(settings, accelerator) <= layout.batch_size
+        ]
+        smaller = f" --norm-group {fitting[-1]} allows that many, and is another recipe." if fitting else ""
         say(
             f"That is fewer than --accumulation-steps {settings.accumulation_steps}, because a group of "
-            f"{group} can't be split. The run is the same."
+            f"{group} can't be split. The run is the same.{smaller}"
         )
     return layout
 
 
+def _require_possible(layout: Layout) -> None:
+    layout.require_whole_groups()
+    layout.require_a_group_for_each_process()
+
+
 def _shares(settings: RunSettings, accelerator: Accelerator) -> int:
     return accelerator.num_processes * (1 if settings.exact else settings.accumulation_steps)
+
+
+def group_size_for(batch_size: int, norm_group: int, least: int) -> int:
+    """`norm_group`, or the nearest smaller number that divides the batch. It is a multiple of `least`."""
+    sizes = [each for each in divisors(batch_size) if each % least == 0 and each <= norm_group] or [least]
+    # Of a batch of 12, minibatch standard deviation takes groups of 4 and fails on groups of 6.
+    return norm_group // 2 if norm_group not in sizes and norm_group / 2 in sizes else sizes[-1]
+
+
+def group_for_sources(batch_size: int, source_sizes: Sequence[int], shares: int) -> int:
+    """The smallest group of the main batch that can be joined by an equal part of each source's batch."""
+    groups = math.gcd(batch_size, *source_sizes)
+    if groups < min(shares, batch_size):
+        unit = next(count for count in divisors(batch_size) if count >= min(shares, batch_size))
+        fitting = " ".join(str(max(round(size / unit), 1) * unit) for size in source_sizes)
+        raise UserError(
+            f"A batch of {batch_size} with source batches of {' '.join(map(str, source_sizes))} divides into only "
+            f"{groups} equal group(s), and this layout has {shares} shares to fill.\n"
+            f"Use source batch sizes such as {fitting}, or fewer processes and accumulation steps."
+        )
+    return batch_size // groups

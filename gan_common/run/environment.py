@@ -13,8 +13,9 @@ import psutil
 import torch
 
 from gan_common._internal.files import cache_folder
-from gan_common._internal.machine import best_low_precision, cores, nvidia_gpus, require_kernels, why_no_gpu
+from gan_common._internal.machine import cores, nvidia_gpus, require_kernels, why_no_gpu
 from gan_common._internal.messages import first_line
+from gan_common._internal.precision import best_low_precision
 from gan_common._internal.private_names import cpu_has_bf16
 from gan_common.models.backbones import DinoFeatures, cached_weights
 from gan_common.run.wandb_log import chosen_mode, is_logged_in

@@ -15,18 +15,17 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 
-from gan_common._internal.machine import best_low_precision, cores, require_kernels, set_scoring_threads, why_no_gpu
+from gan_common._internal.machine import cores, require_kernels, set_scoring_threads, why_no_gpu
 from gan_common._internal.messages import UserError, warn
+from gan_common._internal.precision import best_low_precision
 from gan_common._internal.private_names import forget_earlier_accelerator
+from gan_common._internal.processes import SHARDING, no_sharding, require_a_working_launch
 from gan_common._internal.run_state import current_run
+from gan_common.run.arithmetic import exact_arithmetic, repeatable_kernels
 from gan_common.settings.fields import RunSettings, check_values
-from gan_common.training.exact import exact_arithmetic, repeatable_kernels
-
-_UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
-_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -45,9 +44,9 @@ def accelerator_options(settings: RunSettings) -> dict[str, Any]:
         settings: The script's settings.
     """
     check_values(settings)
-    for key in _UNSUPPORTED:  # before Accelerate tries to set one up
-        if parse_flag_from_env(f"ACCELERATE_USE_{key}"):
-            raise _unsupported(key)
+    for kind in SHARDING:  # before Accelerate tries to set one up
+        if parse_flag_from_env(f"ACCELERATE_USE_{kind}"):
+            raise no_sharding(kind)
     if (settings.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8":
         raise UserError(
             f"The launcher asks for fp8, which is not supported. Pass --mixed-precision {best_low_precision()}."
@@ -89,15 +88,7 @@ def set_up_process(accelerator: Accelerator, *, deterministic: bool = False, exa
 
 
 def check_launch(accelerator: Accelerator) -> None:
-    if accelerator.distributed_type.value in _UNSUPPORTED:
-        raise _unsupported(accelerator.distributed_type.value)
-    launched = _processes_started()
-    if launched > 1 and (accelerator.distributed_type == DistributedType.NO or accelerator.num_processes == 1):
-        raise UserError(
-            f"{launched} processes were started, but they are not connected and would train independent copies.\n"
-            "Use Accelerator(**accelerator_options(settings)), and launch with accelerate_configs/multi_gpu.yaml "
-            "or cpu_2_processes.yaml."
-        )
+    require_a_working_launch(accelerator)
     require_kernels(accelerator.device)
     if accelerator.device.type == "cpu" and accelerator.mixed_precision == "fp16":
         warn(
@@ -142,13 +133,6 @@ def _share_the_cores(is_on_cpu: bool, is_exact: bool) -> None:
         torch.set_num_threads(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
 
 
-def _processes_started() -> int:
-    # In the shell of `srun -n 4 --pty`, the variables count tasks that run nothing of ours.
-    is_interactive = "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_PROCID", "0") == "0"
-    names = ("WORLD_SIZE", *(() if is_interactive else _TASK_COUNTS))
-    return next((int(os.environ[name]) for name in names if name in os.environ), 1)
-
-
 def _clear_the_way(device: torch.device) -> None:
     forget_earlier_accelerator()
     is_one_machine = os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE")
@@ -160,13 +144,6 @@ def _clear_the_way(device: torch.device) -> None:
         store, rank, processes = next(dist.rendezvous("env://"))
         backend, own_store = dist.get_default_backend_for_device(device), dist.PrefixStore(f"attempt_{attempt}", store)
         dist.init_process_group(backend, store=own_store, rank=rank, world_size=processes)
-
-
-def _unsupported(key: str) -> UserError:
-    return UserError(
-        f"{_UNSUPPORTED[key]} is not supported: players take turns on whole replicas.\n"
-        "Launch with --config_file accelerate_configs/multi_gpu.yaml, and save memory with --accumulation-steps."
-    )
 
 
 def _launcher() -> psutil.Process | None:

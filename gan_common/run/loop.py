@@ -9,9 +9,9 @@ from typing import Protocol
 import torch
 from accelerate import Accelerator
 
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import warn
-from gan_common._internal.processes import on_main
-from gan_common.run.health import require_sound_weights, require_working_updates
+from gan_common.run.health import require_sound_weights
 from gan_common.run.launch import keep_freed_memory
 from gan_common.run.output import Output
 from gan_common.run.profile import ASIDE, Profile
@@ -21,18 +21,17 @@ from gan_common.run.stopping import Evaluations, StopRequests
 from gan_common.run.tracked import Tracked
 from gan_common.settings.fields import RunSettings
 from gan_common.training import Step
+from gan_common.training.compiling import Compiled
 from gan_common.training.layout import Layout
-from gan_common.training.randomness import seed_generators
 from gan_common.training.turns import Turns
 
-_STEPS_BETWEEN_HEALTH_CHECKS = 10
 _SPENT_SCHEDULE = 0.1  # of the full learning rate
 
 
 class Hooks(Protocol):
     """A way to look into a script's run from outside the script, for check_layout."""
 
-    def on_settings(self, settings: RunSettings) -> None:
+    def on_settings(self, settings: RunSettings, accelerator: Accelerator) -> None:
         """When the run is made. It may change them."""
 
     def on_start(self, turns: Turns) -> None:
@@ -83,7 +82,7 @@ class Loop:
                     timed=self._timed,
                     grouping=turns.grouping,
                 )
-                seed_generators(device, settings.seed, number)  # for draws outside turns, alike on all processes
+                turns.begin_step(number, settings.seed)
                 if cuda_graphs:
                     torch.compiler.cudagraph_mark_step_begin()
                 if number == max(start.steps_done, start.horizon) + 1:
@@ -126,12 +125,12 @@ class Loop:
             return False
         # A CUDA graph replays into the same memory, which earlier micro-batches may still need.
         cuda_graphs = self._accelerator.device.type == "cuda" and layout.processes == len(layout.micro_batches) == 1
-        for player in self._tracked.players.values():
-            player.compile(cuda_graphs)
+        for name, player in self._tracked.by_name.items():
+            player.compiled = Compiled(name, player.network, cuda_graphs)
         return cuda_graphs
 
     def _warn_of_extended_schedules(self, step: Step) -> None:
-        players = self._tracked.players
+        players = self._tracked.by_name
         if spent := [name for name, player in players.items() if player.schedule(step) < _SPENT_SCHEDULE]:
             warn(
                 f"The learning rate of {' and '.join(spent)} has decayed to almost 0, so further steps will change "
@@ -146,8 +145,7 @@ class Loop:
                 self._log_players()
                 self._output.row |= progress.report()
             progress.show(self._output.row)
-            if step.number % _STEPS_BETWEEN_HEALTH_CHECKS == 0:
-                require_working_updates(self._tracked.players, step.number)
+            self._tracked.end_step()
             has_signal, is_time_up = (False, False) if is_last else self.stop_requests.look(step.number)
         if is_time_up:  # one more step, in which the script does what it does in a last one
             self._last_step = step.number + 1
@@ -161,7 +159,7 @@ class Loop:
 
     def _log_players(self) -> None:
         if self._settings.log_every:
-            for name, player in self._tracked.players.items():
+            for name, player in self._tracked.by_name.items():
                 self._output.row |= {f"train/{name.lower()}_{key}": value for key, value in player.report().items()}
 
     def _evaluate_and_log(self, is_saved: bool) -> None:
@@ -181,7 +179,7 @@ class Loop:
         output = self._output
         with self.aside():
             output.save_row()
-            require_sound_weights(self._tracked.players, output.step)
+            require_sound_weights(self._tracked.by_name, output.step)
             state = self._tracked.state()
             origin_of = output.origin_of if self._accelerator.is_main_process else None
             models = self._tracked.models.for_a_checkpoint(output.step, origin_of)

@@ -11,8 +11,10 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import nn
 
-from gan_common._internal.files import digest, refuse_inside_data
-from gan_common._internal.messages import UserError, say, score_text, warn
+from gan_common._internal.digests import digest, state_digest
+from gan_common._internal.display import score_text
+from gan_common._internal.files import refuse_inside_data
+from gan_common._internal.messages import UserError, say, warn
 from gan_common._internal.notebook import InlinePictures, if_this_cell_fails
 from gan_common._internal.run_state import RunState, fail_current_run
 from gan_common._internal.source_code import code_hash
@@ -24,7 +26,7 @@ from gan_common.run.tracked import Tracked
 from gan_common.run.wandb_log import Outcome, WandbLog, is_wandb_media, run_name
 from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings
-from gan_common.storage.checkpoints import save_checkpoint, state_digest
+from gan_common.storage.checkpoints import save_checkpoint
 from gan_common.storage.export import our_description, write_export
 from gan_common.storage.folder import FORMAT_VERSION, FREE_OF_DATA, RunFolder
 from gan_common.training.layout import Layout
@@ -179,7 +181,8 @@ class Output:
 
     def save_checkpoint(self, state: dict[str, Any], models: Any, evaluations_due: list[str]) -> None:
         self.folder.note_evaluations_due(self.step, evaluations_due)
-        save_checkpoint(self.folder.checkpoints, self.step, state, self._config["recipe_hash"], models)
+        recipe_hash, first = self._config["recipe_hash"], self._tracked.first_tensors
+        save_checkpoint(self.folder.checkpoints, self.step, state, recipe_hash, models, first)
 
     def export(self, network: nn.Module, name: str, score_key: str) -> None:
         """With the named score, or else any of these weights. A finished run gains only an export that it lacks."""

@@ -12,8 +12,8 @@ import torch
 from accelerate import Accelerator
 
 from gan_common._internal.files import set_aside, writing
-from gan_common._internal.machine import best_low_precision
 from gan_common._internal.messages import say, warn
+from gan_common._internal.precision import best_low_precision
 from gan_common.run.progress import WORRYING_DATA_WAIT
 from gan_common.training.trials import TITLE
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from gan_common._internal.messages import progress_bar, say, warn
+from gan_common._internal.display import progress_bar
+from gan_common._internal.messages import say, warn
 
 _SECONDS_BETWEEN_LINES = 10
 WORRYING_DATA_WAIT = 0.2

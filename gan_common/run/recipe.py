@@ -7,8 +7,9 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from gan_common._internal.files import digest
-from gan_common._internal.messages import UserError, setting_text
+from gan_common._internal.digests import digest
+from gan_common._internal.display import setting_text
+from gan_common._internal.messages import UserError
 from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings, flag, split_settings, with_role
 

@@ -12,9 +12,10 @@ from accelerate.utils import extract_model_from_parallel, set_seed
 from torch import Tensor, nn
 
 from gan_common._internal.machine import require_room_for_a_batch
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, warn
-from gan_common._internal.processes import on_main, require_agreement
-from gan_common._internal.run_state import RunState, make_current
+from gan_common._internal.processes import require_agreement
+from gan_common._internal.run_state import RunState, Words, make_current
 from gan_common.models import ResNetStages
 from gan_common.run.batch_layout import (
     choose_layout,
@@ -35,6 +36,17 @@ from gan_common.training.layout import Layout
 
 Exportable = nn.Module | Player | EMA
 
+_WORDS = Words(
+    batch_size="--batch-size",
+    group_size="--norm-group",
+    accumulation_steps="--accumulation-steps",
+    mixed_precision="--mixed-precision",
+    accelerator="Accelerator(**accelerator_options(settings))",
+    track="run.track()",
+    start_anew="choose a new --output-dir",
+    if_it_never_changes="If it never changes, as a Dataset does not, describe it to run.pin() instead.",
+)
+
 
 class Run:
     """The steps of a training script, with its folder, logs, checkpoints and exports. Every process calls every method.
@@ -48,8 +60,8 @@ class Run:
 
     def __init__(self, settings: RunSettings, accelerator: Accelerator) -> None:
         for each in hooks:
-            each.on_settings(settings)
-        self._state = RunState(origins_of(settings))
+            each.on_settings(settings, accelerator)
+        self._state = RunState(origins_of(settings), _WORDS)
         make_current(self._state)
         launch = {"launch": {"mixed precision": accelerator.mixed_precision}}
         require_agreement(Recipe(settings).shared_by_all_processes(sources=None) | launch)
@@ -60,9 +72,8 @@ class Run:
         """The script's settings."""
         self.accelerator = accelerator
         """The script's `Accelerator`."""
-        self._tracked = Tracked(
-            accelerator.process_index, accelerator.num_processes, inference_rows(settings, accelerator)
-        )
+        self._tracked = Tracked(accelerator, settings.seed)
+        self._tracked.turns.rows_that_fit = inference_rows(settings, accelerator)
         self._output = Output(settings, accelerator, self._tracked, self._state)
         self._loop = Loop(settings, accelerator, self._tracked, self._output)
         self._earlier = on_main(lambda: read_earlier(self._output.folder, settings))
@@ -106,8 +117,7 @@ class Run:
         """
         if self._start is not None:
             raise UserError(f"Track {', '.join(objects)} before the loop, or a resumed run can't restore it.")
-        for name, tracked in objects.items():
-            self._tracked.add(name, tracked)
+        self._tracked.track(**objects)
 
     def pin(self, topic: str, facts: Mapping[str, Any], *, in_recipe: bool = True) -> None:
         """Record facts in config.json, and refuse to continue the run if any of them has changed.
@@ -274,7 +284,7 @@ class Run:
             self._export(str(self._finishes), network, example)
             return
         self._export("", network, example, score)
-        for name, player in self._tracked.players.items():
+        for name, player in self._tracked.by_name.items():
             if self._output.is_open and (skipped := int(player.updater.skipped)):
                 usual = " A few are usual in fp16." if player.updater.scaler.is_enabled() else ""
                 warn(f"{name} skipped {skipped:,} update(s) whose gradient was not finite.{usual}")
@@ -300,10 +310,12 @@ class Run:
         start = on_main(lambda: self._output.begin(self._earlier, facts, self._protocols, layout))
         if start.state:
             tracked.restore(start.state)
+        if self.accelerator.is_main_process and self.settings.checkpoint_every:
+            tracked.note_first_tensors()
         self._has_weights = bool(start.state) or not start.was_finished
         start = self._start = replace(start, state={})  # which frees the checkpoint's memory
         is_extended = start.horizon != self.settings.steps and not start.was_finished
-        if is_extended and any(player.updater.has_scheduler for player in tracked.players.values()):
+        if is_extended and any(player.updater.has_scheduler for player in tracked.by_name.values()):
             warn(
                 f"A torch scheduler follows its own formula past step {start.horizon}: a cosine rises again, and one "
                 "that is built from --steps jumps. Build it from run.horizon, and stop stepping it there."

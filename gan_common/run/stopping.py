@@ -12,8 +12,9 @@ import torch
 from accelerate import Accelerator
 
 from gan_common._internal.files import WriteError
+from gan_common._internal.main_process import STOP_SIGNALS, give_up_together
 from gan_common._internal.messages import UserError, first_line, is_out_of_memory, warn
-from gan_common._internal.processes import STOP_SIGNALS, GaveUp, from_all, give_up_together
+from gan_common._internal.processes import GaveUp, from_all
 from gan_common.run.tracked import Tracked
 
 _MOST_STEPS_BETWEEN_LOOKS = 10  # each look at the other processes waits for the device
@@ -129,7 +130,8 @@ class Evaluations:
         """Whether the work at hand would not be done in a run that was never stopped. It must then choose no model."""
         if self._running:
             return self._running in self._extra
-        return self.is_out_of_time and (not self.are_deferred or self._tracked.turns.step.was_due_only_as_last)
+        step = self._tracked.turns.step
+        return self.is_out_of_time and (not self.are_deferred or bool(step and step.was_due_only_as_last))
 
     @property
     def owed(self) -> list[str]:

@@ -1,70 +1,44 @@
 """What a script has asked its run to keep: players, data, and anything else with a state."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from accelerate.scheduler import AcceleratedScheduler
-from torch import Tensor, nn
+from accelerate import Accelerator
+from torch import Tensor
 
+from gan_common._internal.digests import state_digest
 from gan_common._internal.messages import UserError, some_of, warn
-from gan_common._internal.private_names import tree_map_only
+from gan_common._internal.private_names import tree_leaves
 from gan_common._internal.processes import from_all
 from gan_common.data import Domains, ImageSet
 from gan_common.data.serving import is_served
-from gan_common.storage.checkpoints import pack, state_digest, unpack
+from gan_common.storage.checkpoints import pack, unpack
 from gan_common.storage.kept_models import KeptModels
-from gan_common.training import EMA, Player, attributes
-from gan_common.training.turns import Turns
+from gan_common.training import Batch, Players, signature
 
 PER_PROCESS = "per process"  # no keyword has a space, so this is no tracked name
-_AVERAGE = "average "  # begins the name of an EMA that the script did not track
-_ATTRIBUTES = "attributes of "
 
 
-class _Attributes:
-    """Those of a network that is no player's."""
+class Tracked(Players):
+    """A run's players. It also knows the run's data, and how each network is called, for the exports."""
 
-    def __init__(self, network: nn.Module, turns: Turns) -> None:
-        self._network, self._turns = network, turns
-        attributes.watch(network)
-
-    def state_dict(self) -> dict[str, Any]:
-        return attributes.changed(self._network)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        attributes.restore(self._network, state, self._turns.grouping.device)
-
-
-class Tracked:
-    def __init__(self, rank: int, processes: int, inference_rows: int) -> None:
-        self.turns = Turns(inference_rows)
-        self.players: dict[str, Player] = {}
-        self.models = KeptModels(self.players)
+    def __init__(self, accelerator: Accelerator, seed: int) -> None:
+        super().__init__(accelerator, seed=seed)
+        self.models = KeptModels(self.by_name)
         self.data: dict[str, ImageSet | Domains] = {}
-        self._stateful: dict[str, Any] = {}
-        self._rank, self._processes = rank, processes
-        self.turns.grouping.digests = self.small_state_digests
+        self.first_tensors: set[str] = set()  # the digests of those that this launch began with
+        self.turns.on_call, self.turns.around_a_first_turn = signature.remember, self._remembering_parts
 
-    def add(self, name: str, tracked: Any) -> None:
-        if (self._stateful | self.data).get(name, tracked) is not tracked:
-            raise UserError(f"Something else is tracked as {name} already. Give each object a name of its own.")
-        if isinstance(tracked, AcceleratedScheduler):
-            raise UserError(f"{name} would step once for each process. Leave out accelerator.prepare() for it.")
-        if isinstance(tracked, ImageSet | Domains):
-            self.data[name] = tracked
-        elif hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
-            self._stateful[name] = tracked
-        else:
-            raise UserError(
-                f"Can't track {name}: give {type(tracked).__name__} a state_dict and load_state_dict. "
-                "If it never changes, as a Dataset does not, describe it to run.pin() instead."
-            )
-        if isinstance(tracked, Player):
-            self.players[name] = tracked
-            tracked.join(self.turns, name)
-        elif isinstance(tracked, nn.Module):
-            self.turns.grouping.add(name, tracked)
-            self._stateful[f"{_ATTRIBUTES}{name}"] = _Attributes(tracked, self.turns)
+    def track(self, **objects: Any) -> None:
+        for name, tracked in objects.items():
+            if (self.tracked() | self.data).get(name, tracked) is not tracked:
+                raise UserError(f"Something else is tracked as {name} already. Give each object a name of its own.")
+            if isinstance(tracked, ImageSet | Domains):
+                self.data[name] = tracked
+            else:
+                super().track(**{name: tracked})
 
     @property
     def data_paths(self) -> list[Path]:
@@ -99,16 +73,12 @@ class Tracked:
 
     def check(self) -> None:
         """Before step 1: what would otherwise show only at the first checkpoint, or after resuming."""
-        for name, player in self.players.items():
-            forgotten = [each for each in player.averages if all(each is not own for own in self._stateful.values())]
-            self._stateful |= {f"{_AVERAGE}{number} of {name}": each for number, each in enumerate(forgotten, 1)}
-        for name, tracked in self._stateful.items():
+        for name, tracked in self.tracked().items():
             pack({name: tracked.state_dict()})
-        scheduled = [
-            getattr(each, "optimizer", None) for name, each in self._stateful.items() if name not in self.players
-        ]
-        optimised = {each for player in self.players.values() for each in player.updater.parameters}
-        for name, player in self.players.items():
+        others = [tracked for name, tracked in self.tracked().items() if name not in self.by_name]
+        scheduled = [getattr(tracked, "optimizer", None) for tracked in others]
+        optimised = {each for player in self.by_name.values() for each in player.updater.parameters}
+        for name, player in self.by_name.items():
             parameters = player.network.named_parameters(prefix=name)
             if idle := [key for key, each in parameters if each.requires_grad and each not in optimised]:
                 warn(
@@ -121,27 +91,26 @@ class Tracked:
                     "its schedule again. Pass it to run.track()."
                 )
 
-    def small_state_digests(self) -> dict[str, str]:
-        """Of all but the networks, which would take long."""
-        networks = Player | EMA | nn.Module | _Attributes
-        return {
-            name: state_digest(each.state_dict())
-            for name, each in self._stateful.items()
-            if not isinstance(each, networks)
-        }
+    def note_first_tensors(self) -> None:
+        leaves = tree_leaves([tracked.state_dict() for tracked in self.tracked().values()])
+        self.first_tensors = {state_digest(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
 
     def state(self) -> dict[str, Any]:
         """Every process must call it. State on which the processes differ is kept for each of them."""
-        state = {name: tracked.state_dict() for name, tracked in self._stateful.items()}
-        if self._processes == 1:
-            return state
+        compared = {name: tracked.state_dict() for name, tracked in self.tracked().items()}
         # A player's signatures describe one call, and each process may have drawn another. The first one's are kept.
-        compared = state | {name: state[name] | {"signatures": None} for name in self.players}
+        state = compared | {
+            name: compared[name] | {"signatures": signature.of_parts(player.network)}
+            for name, player in self.by_name.items()
+        }
+        processes = self.accelerator.num_processes
+        if processes == 1:
+            return state
         digests = from_all({name: state_digest(each) for name, each in compared.items()})
         if differing := [name for name in state if len({each[name] for each in digests}) > 1]:
             warn(
                 f"The processes hold different state in {some_of(differing)}, so the run depends on the layout. Each "
-                f"one's is saved, and the run can continue on {self._processes} processes only.\n"
+                f"one's is saved, and the run can continue on {processes} processes only.\n"
                 "To keep the promise, update state from batch.mean(), batch.gather() or player.logged().",
                 once=True,
             )
@@ -149,23 +118,19 @@ class Tracked:
             state[PER_PROCESS] = [unpack(*each) for each in from_all(own)]
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         if per_process := state.get(PER_PROCESS):
-            if len(per_process) != self._processes:
+            if len(per_process) != (processes := self.accelerator.num_processes):
                 raise UserError(
                     f"The checkpoint holds a different {some_of(list(per_process[0]))} for each of {len(per_process)} "
-                    f"processes, and this launch has {self._processes}. Continue on {len(per_process)} processes."
+                    f"processes, and this launch has {processes}. Continue on {len(per_process)} processes."
                 )
-            state = state | per_process[self._rank]
-        for name, tracked in self._stateful.items():
-            if name.startswith((_AVERAGE, _ATTRIBUTES)) and name not in state:
-                continue
-            try:
-                # Other objects may keep what they are given, and a file's tensors start where products round otherwise.
-                copies = isinstance(tracked, Player | EMA | nn.Module)
-                tracked.load_state_dict(state[name] if copies else tree_map_only(Tensor, Tensor.clone, state[name]))
-            except (AttributeError, KeyError, RuntimeError, ValueError) as error:
-                raise UserError(
-                    f"The checkpoint does not fit {name}, so the script has changed since: {error!s:.300}\n"
-                    "Undo the change, or choose a new --output-dir."
-                ) from error
+            state = {**state, **per_process[self.accelerator.process_index]}
+        super().restore(state)
+        for name, player in self.by_name.items():
+            for path, layer in player.network.named_modules():
+                signature.attach(layer, state[name].get("signatures", {}).get(path))
+
+    def _remembering_parts(self, batch: Batch) -> AbstractContextManager[None]:
+        is_compiled = any(player.compiled for player in self.by_name.values())  # hooks would be compiled too
+        return signature.remembering_parts([] if is_compiled else self.turns.networks.values(), batch)

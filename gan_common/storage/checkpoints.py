@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,39 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from gan_common._internal.digests import digest, state_digest
 from gan_common._internal.files import require_format, set_aside, write_atomically
 from gan_common._internal.messages import UserError, first_line, warn
 
-_FORMAT_VERSION = 2  # version 1 is a subset: it has no arrays, and no state for each process
+# Version 1 is a subset of 2: it has no arrays, and no state for each process. Version 3 has tensors in other files.
+_FORMAT_VERSION = 3
 _KEPT = 3
+_LEAST_SHARED_BYTES = 2**20  # below it, or below half of a checkpoint, one whole file is handier
 _MODELS = "kept models"  # no keyword has a space, so this is no tracked name
 
 
 def save_checkpoint(
-    folder: Path, step: int, state: dict[str, Any], recipe_hash: str = "", models: dict[str, Any] | None = None
+    folder: Path,
+    step: int,
+    state: dict[str, Any],
+    recipe_hash: str = "",
+    models: dict[str, Any] | None = None,
+    first_tensors: Container[str] = (),
 ) -> None:
-    """`state` is what training continues from, and `models` what `KeptModels` adds for use before the run ends."""
+    """`state` is what training continues from, and `models` what `KeptModels` adds for use before the run ends.
+
+    `first_tensors` has the digests of the tensors that the launch began with.
+    """
     packed, tensors = pack(state)
     packed_models, of_models = pack({_MODELS: models or {}})
     same_as = {name: twin for name, each in of_models.items() if (twin := _twin(name, each, tensors))}
     tensors |= {name: each for name, each in of_models.items() if name not in same_as}
-    outline = json.dumps({"step": step, "state": packed, "models": packed_models, "same_as": same_as})
-    metadata = {"format_version": str(_FORMAT_VERSION), "outline": outline, "sha256": packed_digest(outline, tensors)}
+    elsewhere = _store_once(folder, tensors, first_tensors)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in elsewhere}
+    contents = {"step": step, "state": packed, "models": packed_models, "same_as": same_as}
+    outline = json.dumps(contents | ({"elsewhere": elsewhere} if elsewhere else {}))
+    metadata = {"format_version": "3" if elsewhere else "2", "outline": outline}
+    metadata["sha256"] = packed_digest(outline, tensors)
     metadata["recipe_hash"] = recipe_hash
     path = _path(folder, step)
     if not _is_ours(path, step, recipe_hash):
@@ -93,7 +108,35 @@ def _read(path: Path, recipe_hash: str | None) -> tuple[dict[str, Any], dict[str
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if packed_digest(metadata["outline"], tensors) != metadata["sha256"]:
         raise ValueError("its digest does not match")
-    return json.loads(metadata["outline"]), tensors
+    outline = json.loads(metadata["outline"])
+    for name, (file_name, key) in outline.get("elsewhere", {}).items():
+        if not (other := path.with_name(file_name)).exists():
+            raise UserError(f"{path} needs {file_name}, which has the weights that never changed. Copy it beside it.")
+        with safe_open(other, "pt") as file:
+            tensors[name] = file.get_tensor(key).clone()
+        if state_digest(tensors[name]) != key:
+            raise ValueError(f"the digest of {file_name} does not match")
+    return outline, tensors
+
+
+def _store_once(folder: Path, tensors: dict[str, Tensor], first: Container[str]) -> dict[str, tuple[str, str]]:
+    """Put what has not changed, such as a frozen backbone, in a file that all checkpoints share. Returns its places."""
+    keys, homes = {name: state_digest(tensor) for name, tensor in tensors.items()}, dict[str, str]()
+    for path in sorted(folder.glob("unchanged-*.safetensors")):
+        with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            homes |= dict.fromkeys(file.keys(), path.name)
+    homeless = {name: tensor for name, tensor in tensors.items() if keys[name] not in homes}
+    unchanged = {name: tensor for name, tensor in homeless.items() if keys[name] in first}
+    if _size(unchanged) > max(_size(homeless) / 2, _LEAST_SHARED_BYTES):
+        by_key = {keys[name]: tensor for name, tensor in unchanged.items()}
+        path = folder / f"unchanged-{digest(sorted(by_key))[:12]}.safetensors"
+        write_atomically(path, save(by_key, {"format_version": "3"}))
+        homes |= dict.fromkeys(by_key, path.name)
+    return {name: (homes[key], key) for name, key in keys.items() if key in homes}
+
+
+def _size(tensors: dict[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def _twin(name: str, tensor: Tensor, saved: dict[str, Tensor]) -> str | None:
@@ -141,15 +184,10 @@ def unpack(outline: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def packed_digest(outline: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(outline.encode())
+    total = hashlib.sha256(outline.encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def state_digest(state: Any) -> str:
-    outline, tensors = pack(state)
-    return packed_digest(json.dumps(outline), tensors)
+        total.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 def _set_tensors_aside(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from gan_common._internal.digests import digest
 from gan_common._internal.files import (
-    digest,
     encoded,
     new_folder,
     read_json,
@@ -124,7 +124,7 @@ class RunFolder:
             for folder in (self.samples, self.checkpoints):
                 folder.mkdir(exist_ok=True)
             remove_partial_files(self.path, rf"config\.json|{_DUE_FILES}")
-            remove_partial_files(self.checkpoints, r"step-\d+\.safetensors")
+            remove_partial_files(self.checkpoints, r"(step-\d+|unchanged-\w+)\.safetensors")
             remove_partial_files(self.samples, r".+\.png")
             for export in (self.export, *self.export.glob("[!.]*")):
                 remove_partial_exports(export)

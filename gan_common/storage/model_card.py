@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gan_common._internal.messages import score_text, warn
+from gan_common._internal.display import score_text
+from gan_common._internal.messages import warn
 
 _OUR_PART = re.compile(rb"<!-- gan_common (\w+):[^\n]*-->\r?\n(.*?)<!-- gan_common: end -->", re.S)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gan_common._internal.files import digest
-from gan_common._internal.messages import UserError, setting_text
+from gan_common._internal.digests import digest
+from gan_common._internal.display import setting_text
+from gan_common._internal.messages import UserError
 from gan_common.storage.folder import MetricsFile, RunFolder, read_config
 
 _LONGEST_NAME = 48

@@ -23,7 +23,7 @@ from gan_common.trained.inputs import classes_of
 from gan_common.trained.model import TrainedModel
 from gan_common.trained.outputs import data_paths_of
 from gan_common.training import generate
-from gan_common.training.inference import plain_copy
+from gan_common.training.networks import plain_copy
 from gan_common.training.randomness import repeatable
 from gan_common.training.signature import tensors_in
 

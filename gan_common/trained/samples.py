@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gan_common._internal.files import digest, writing
+from gan_common._internal.digests import digest
+from gan_common._internal.files import writing
 from gan_common._internal.messages import UserError, first_line, say
 from gan_common._internal.waiting import waiting
 from gan_common.data import matching_name

@@ -14,9 +14,11 @@ from accelerate import Accelerator
 from accelerate.state import PartialState, is_initialized
 from torch import Tensor
 
+from gan_common._internal.digests import state_digest
 from gan_common._internal.files import encoded, new_folder, refuse_inside_data, write_new, writing
+from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, say, some_of, warn
-from gan_common._internal.processes import on_main, require_agreement
+from gan_common._internal.processes import require_agreement
 from gan_common._internal.waiting import waiting
 from gan_common.data import DataSettings, ImageSet, load_images, matching_name
 from gan_common.data.load import stored_sizes
@@ -38,7 +40,6 @@ from gan_common.evaluation.pictures import nearest_grid
 from gan_common.evaluation.validation import Sharing
 from gan_common.run import RunSettings, accelerator_options
 from gan_common.run.launch import set_up_process
-from gan_common.storage.checkpoints import state_digest
 from gan_common.trained.inputs import GeneratorInputs
 from gan_common.trained.model import TrainedModel
 from gan_common.trained.outputs import refuse_several_models

@@ -1,6 +1,5 @@
 """What a script sets on a network between turns, such as a fade, a stage or a dropout rate. `state_dict` lacks it."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gan_common._internal.digests import state_digest
 from gan_common.training.layer_state import put_value, unsaved_state_of
 
 _FIRST = "gan_common_first_values"  # on each layer, so that it goes wherever a copy of the network goes
@@ -38,8 +38,20 @@ def restore(network: nn.Module, values: Mapping[str, Any], device: torch.device)
     return places
 
 
+class Attributes:
+    """Those of a network that is no player's, as a state that can be tracked."""
+
+    def __init__(self, network: nn.Module, device: torch.device) -> None:
+        self._network, self._device = network, device
+        watch(network)
+
+    def state_dict(self) -> dict[str, Any]:
+        return changed(self._network)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore(self._network, state, self._device)
+
+
 def _fingerprint(value: Any) -> Any:
     """A frozen backbone may keep all its weights out of its `state_dict`, so arrays are not copied."""
-    if isinstance(value, Tensor):
-        value = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-    return hashlib.sha256(value.tobytes()).digest() if isinstance(value, np.ndarray) else value
+    return state_digest(value) if isinstance(value, Tensor | np.ndarray) else value

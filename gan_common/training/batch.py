@@ -1,50 +1,40 @@
 """A batch, its micro-batches, and values over the whole global batch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import tree_leaves
 from gan_common.training.context import PassContext, current_context
-from gan_common.training.exact import NOTHING
 from gan_common.training.grouping import Grouping, Work
-from gan_common.training.layout import cut
+from gan_common.training.layout import Layout
 from gan_common.training.passes import Pass, Totals
-from gan_common.training.streams import Noise
+from gan_common.training.sums import NOTHING
+
+PerSample = Callable[[Any], Tensor]
 
 
-class MicroBatch(SimpleNamespace):
-    """The part of a batch that goes through the networks at once. It has an attribute for each stream."""
-
-
-PerSample = Callable[[MicroBatch], Tensor]
-
-
-class Batch:
-    """This process's share of a global batch. `Step.batch` draws it, and `Player.turn` hands it out in micro-batches.
+class Batch(ABC):
+    """This process's share of a global batch, which `Player.turn` hands out in micro-batches. Its `len` is global.
 
     `mean`, `sum`, `gather` and `gradients` give the same result on every process and on any layout, without a graph.
     Every process must call them, before or after a loop over micro-batches and not inside it.
     """
 
-    def __init__(
-        self,
-        grouping: Grouping,
-        key: tuple[int, ...],
-        micro_batches: Sequence[MicroBatch],
-        noises: Sequence[tuple[Tensor, Noise]],
-    ) -> None:
+    def __init__(self, grouping: Grouping, key: tuple[int, ...], layout: Layout) -> None:
         self.scaler: torch.amp.GradScaler | None = None  # of the player whose turn it is
         self.turns = 0  # that have begun on it
-        self.layout, self.micro_batches = grouping.layout, micro_batches
-        self._grouping, self._key, self._noises = grouping, key, noises
-        self._by_groups = dict(zip(self.layout.micro_batches, micro_batches, strict=True))
-        self._before: dict[range, dict[str, Any]] = {}  # their attributes before a pass, which the script may replace
+        self.layout, self._grouping, self._key = layout, grouping, key
+
+    def __len__(self) -> int:
+        return self.layout.batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        raise UserError("A batch is handed out in a turn. Unpack it there: `for images, labels in D.turn(batch):`.")
 
     def mean(self, per_sample: PerSample) -> Tensor:
         """The mean over the global batch.
@@ -52,7 +42,7 @@ class Batch:
         Args:
             per_sample: A function from a micro-batch to a tensor with a row for each of its samples.
         """
-        return self._add_up(per_sample, lambda groups, rows: len(groups) / self.layout.groups * _inexact(rows).mean(0))
+        return self._add_up(per_sample, lambda groups, rows: self.layout.fraction(groups) * _inexact(rows).mean(0))
 
     def sum(self, per_sample: PerSample) -> Tensor:
         """The sum over the global batch.
@@ -82,13 +72,13 @@ class Batch:
             own, parts[:] = torch.cat(parts), []
             if layout.processes == 1:
                 return own
-            everyones = own.new_full((len(own) // len(layout.share) * layout.groups, *own.shape[1:]), NOTHING)
+            everyones = own.new_full((len(own) * len(self) // layout.samples_in(layout.share), *own.shape[1:]), NOTHING)
             everyones[layout.rows(len(everyones))] = own
             return everyones
 
         return self._add_up(per_sample, whole)
 
-    def gradients(self, losses: Callable[[MicroBatch], Sequence[Tensor]], parameter: Tensor) -> list[Tensor]:
+    def gradients(self, losses: Callable[[Any], Sequence[Tensor]], parameter: Tensor) -> list[Tensor]:
         """The gradient of each of some losses over the global batch, such as an adaptive weight compares.
 
         Call it in a turn, before the loop over micro-batches. It costs a forward pass, and changes no `.grad`, running
@@ -103,8 +93,8 @@ class Batch:
             raise UserError("Call batch.gradients() in a player's turn, with a parameter that learns in that turn.")
         scale = self.scaler.scale(parameter.new_ones(()))  # or small gradients would vanish in fp16
 
-        def gradients(groups: range, micro: MicroBatch) -> list[Tensor]:
-            return [_gradient(loss, parameter, len(groups) / self.layout.groups * scale) for loss in losses(micro)]
+        def gradients(groups: range, micro: Any) -> list[Tensor]:
+            return [_gradient(loss, parameter, self.layout.fraction(groups) * scale) for loss in losses(micro)]
 
         # A compiled graph allows only one backward pass.
         with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
@@ -118,32 +108,27 @@ class Batch:
                 "A value over the global batch was asked for inside a loop over micro-batches. The processes may have "
                 "different numbers of those, and would wait for each other for ever. Ask before the loop."
             )
-        self._before = {groups: dict(vars(micro)) for groups, micro in self._by_groups.items()}
-        return self._grouping.run(purpose, work, [tensor for each in self.micro_batches for tensor in _tensors(each)])
+        self._grouping.layout = self.layout
+        return self._grouping.run(purpose, work, _tensors(self._begin_a_run()))
 
-    def visit(
-        self, a_pass: Pass, name: str, *, learns: bool = False
-    ) -> Generator[tuple[range, MicroBatch], None, None]:
+    def visit(self, a_pass: Pass, name: str, *, learns: bool = False) -> Generator[tuple[range, Any], None, None]:
         """Internal: each micro-batch of a pass with its groups, while the layers know its place."""
         for groups in a_pass.parts:
-            if groups in self._before:
-                micro = MicroBatch(**self._before[groups])
-            else:
-                around = next(each for each in self.layout.micro_batches if groups.start in each)
-                micro = MicroBatch(**cut(self._before[around], around, groups))
-            if not a_pass.is_trial:
-                self._by_groups[groups] = micro
-            context = PassContext((*self._key, name), groups, self.layout.group_size, _tensors(micro), learns)
+            micro, leaves = self._micro_batch(groups, a_pass.is_trial)
+            context = PassContext((*self._key, name), groups, self.layout.group_size, _tensors(leaves), learns)
             context.micro, context.is_trial, context.turn = micro, a_pass.is_trial, self.turns if learns else 0
             with a_pass.micro_batch(context):
                 yield groups, micro
 
-    def noise_behind(self, tensor: Tensor) -> Noise | None:
-        """Internal: the stream of noise that `tensor` is a view of, if any."""
-        address = tensor.untyped_storage().data_ptr()
-        return next((noise for drawn, noise in self._noises if drawn.untyped_storage().data_ptr() == address), None)
+    @abstractmethod
+    def _begin_a_run(self) -> list[Any]:
+        """Returns the leaves of this process's share."""
 
-    def _totals(self, terms: Callable[[range, MicroBatch], Sequence[Tensor]]) -> list[Tensor]:
+    @abstractmethod
+    def _micro_batch(self, groups: range, is_trial: bool) -> tuple[Any, list[Any]]:
+        """What the script gets for some groups, in containers that no other pass has changed, and its leaves."""
+
+    def _totals(self, terms: Callable[[range, Any], Sequence[Tensor]]) -> list[Tensor]:
         totals: Totals = {}
 
         def work(a_pass: Pass) -> Iterator[None]:
@@ -163,7 +148,7 @@ class Batch:
     def _add_up(self, per_sample: PerSample, reduce: Callable[[range, Tensor], Tensor | None]) -> Tensor:
         dtypes = []
 
-        def terms(groups: range, micro: MicroBatch) -> list[Tensor]:
+        def terms(groups: range, micro: Any) -> list[Tensor]:
             if (rows := per_sample(micro)).ndim == 0:
                 raise UserError("The function gave one number for a whole micro-batch. Give a row for each sample.")
             if (term := reduce(groups, rows)) is None:
@@ -171,11 +156,12 @@ class Batch:
             dtypes.append(term.dtype)
             return [(term.float() if term.dtype in (torch.float16, torch.bfloat16) else term).contiguous()]
 
-        return self._totals(terms)[0].to(dtypes[0])
+        (total,) = self._totals(terms)
+        return total.to(dtypes[0]) if dtypes else total  # a short batch may leave a process idle
 
 
-def _tensors(micro: MicroBatch) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(vars(micro)) if isinstance(leaf, Tensor)]
+def _tensors(leaves: list[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _gradient(loss: Tensor, parameter: Tensor, weight: Tensor) -> Tensor:

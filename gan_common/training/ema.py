@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import foreach_lerp_
-from gan_common.training.inference import plain_copy
+from gan_common.training.networks import plain_copy
 from gan_common.training.player import Player
-from gan_common.training.step import Step
 
 # The half-life is at most this share of the images seen, so the initial weights fade quickly (Karras et al. 2020).
 _RAMP_UP = 0.05
@@ -25,23 +24,22 @@ class EMA:
     """
 
     def __init__(self, player: Player, half_life: float) -> None:
+        if player.turns.step:  # a run has restored its state by now
+            raise UserError("This EMA was made too late for the checkpoints to hold it. Make it before the loop.")
         self._player, self._source = player, player.network
         self._half_life = half_life
         self._average = plain_copy(player.network)  # the player has been prepared, so all ranks copy the same weights
-        self._is_saved = False  # a run reads the state of all that it keeps before step 1
         player.averages.append(self)
 
     @torch.no_grad()
-    def update(self, step: Step) -> None:
-        """Move the average towards the player's weights.
+    def update(self, step: object = None) -> None:
+        """Move the average towards the player's weights, after its turn.
 
         Args:
-            step: The step in which the player has just taken its turn.
+            step: The step, for readability. The player knows it.
         """
-        if not self._is_saved:
-            raise UserError("This EMA was made too late for the checkpoints to hold it. Make it before the loop.")
-        batch_size = step.layout.batch_size
-        half_life = min(self._half_life, _RAMP_UP * step.number * batch_size)
+        batch_size = self._player.turns.grouping.layout.batch_size
+        half_life = min(self._half_life, _RAMP_UP * self._player.turns.step_number * batch_size)
         kept = 0.5 ** (batch_size / half_life) if half_life else 0.0
         foreach_lerp_(_weights(self._average), _weights(self._source), 1 - kept)
 
@@ -56,7 +54,6 @@ class EMA:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The averaged parameters, which checkpoints hold."""
-        self._is_saved = True
         return dict(self._average.named_parameters())
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -65,8 +62,16 @@ class EMA:
         Args:
             state: What `state_dict` returned.
         """
+        frozen = set(self._player.frozen_names())
         for name, parameter in self._average.named_parameters():
-            parameter.copy_(state[name])
+            parameter.copy_(
+                state[name] if name in state or name not in frozen else self._source.get_parameter(name).data
+            )
+
+    def without_frozen(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Internal: of what `state_dict` gave."""
+        frozen = set(self._player.frozen_names())
+        return {name: value for name, value in state.items() if name not in frozen}
 
 
 def _weights(network: nn.Module) -> list[Tensor]:

@@ -4,67 +4,46 @@
 2. They are added up in one order, because (a + b) + c and a + (b + c) round differently. The order is that of a binary
    tree, ((0 + 1) + (2 + 3)) + (4 + 5). Each process adds up the whole branches in its share, and they finish the tree
    together.
-3. Each operation rounds alike every time: one thread, repeatable kernels, and one kind of device.
+3. Each operation rounds alike every time: one thread, repeatable kernels, and one kind of device. The run
+   sees to that, in run/arithmetic.py.
 """
 
 import math
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import patch_environment
 from torch import Tensor
 
-from gan_common._internal.messages import UserError, say
-from gan_common._internal.private_names import foreach_add_
-from gan_common._internal.processes import from_all
 from gan_common.training.layout import Layout
-
-NOTHING = -0.0  # adding it changes no bit of any number, whereas 0.0 would turn -0.0 into 0.0
-
-
-@contextmanager
-def exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """Threads share a sum out among themselves, so their number decides how it rounds. Scores use NumPy's too."""
-    from threadpoolctl import threadpool_limits
-
-    _require_one_kind_of_device(device)
-    if device.type == "cpu" and torch.get_num_threads() > 1:
-        say("--exact computes on one thread in each process. To use more cores, launch more processes.")
-    with ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.enter_context(threadpool_limits(1))
-        torch.set_num_threads(1)
-        # For the libraries that are not loaded yet.
-        undo.enter_context(patch_environment(OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1, MKL_NUM_THREADS=1))
-        if device.type != "cpu":
-            undo.enter_context(repeatable_kernels(are_required=True))
-        yield
+from gan_common.training.sums import NOTHING, GlobalSum, in_memory_order, plus
 
 
-@contextmanager
-def repeatable_kernels(*, are_required: bool) -> Iterator[None]:
-    """An operation that has no such kernel is an error if they are required, and otherwise gets a warning."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
-    torch.backends.cudnn.benchmark = False
-    torch.use_deterministic_algorithms(True, warn_only=not are_required)
-    yield
-    torch.use_deterministic_algorithms(False)
+class ExactSum(GlobalSum):
+    """Each term is one group's."""
 
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._tree = PairwiseSum(layout.share.start)
 
-def _require_one_kind_of_device(device: torch.device) -> None:
-    if device.type == "mps":
-        raise UserError("Apple's MPS has no repeatable kernels. Leave out --exact, or set ACCELERATE_USE_CPU=true.")
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    if len(kinds := sorted(set(from_all(f"{kind} with torch {torch.__version__}")))) > 1:
-        raise UserError(
-            f"--exact needs one kind of device, and the processes have {' and '.join(kinds)}.\n"
-            "Launch on devices of one kind, or leave out --exact."
-        )
+    def add(self, terms: Mapping[Any, Tensor]) -> None:
+        self._tree.add(dict(terms))
+
+    def own(self) -> dict[Any, Tensor]:
+        if self._layout.processes == 1:
+            return self._tree.collapse()
+        totals, *others = self._tree.sums()  # which stay apart until the processes finish the tree
+        for terms in others:
+            totals = totals | {name: totals[name] + each if name in totals else each for name, each in terms.items()}
+        return totals
+
+    def _over_processes(self, flat: dict[Any, Tensor]) -> Tensor:
+        return add_across_processes([_joined(terms, flat) for terms in self._tree.sums()], self._layout)
+
+    def _room_for_totals(self) -> dict[Any, Tensor]:
+        return {name: term for terms in self._tree.sums() for name, term in terms.items()}
 
 
 class PairwiseSum:
@@ -77,7 +56,7 @@ class PairwiseSum:
     def add(self, terms: dict[Any, Tensor], leaves: int = 1) -> None:
         self._next_leaf += leaves
         while self.branches and self.branches[-1][0] == leaves and self._next_leaf % (2 * leaves) == 0:
-            leaves, terms = 2 * leaves, _plus(self.branches.pop()[1], terms)
+            leaves, terms = 2 * leaves, plus(self.branches.pop()[1], terms)
         self.branches.append((leaves, terms))
 
     def sums(self) -> list[dict[Any, Tensor]]:
@@ -86,14 +65,8 @@ class PairwiseSum:
     def collapse(self) -> dict[Any, Tensor]:
         while len(self.branches) > 1:
             (left_leaves, left), (right_leaves, right) = self.branches[-2:]
-            self.branches[-2:] = [(left_leaves + right_leaves, _plus(left, right))]
+            self.branches[-2:] = [(left_leaves + right_leaves, plus(left, right))]
         return self.branches[0][1]
-
-
-def _plus(left: dict[Any, Tensor], right: dict[Any, Tensor]) -> dict[Any, Tensor]:
-    if both := [key for key in left if key in right]:
-        foreach_add_([left[key] for key in both], [right[key] for key in both])
-    return right | left
 
 
 def add_across_processes(branches: list[Tensor], layout: Layout) -> Tensor:
@@ -121,12 +94,7 @@ def _branch_sizes(leaves: range) -> list[int]:
     return [size for size, _ in tree.branches]
 
 
-def joined(terms: dict[Any, Tensor], like: dict[Any, Tensor]) -> Tensor:
+def _joined(terms: dict[Any, Tensor], like: dict[Any, Tensor]) -> Tensor:
     return torch.cat(
         [in_memory_order(terms[key]) if key in terms else torch.full_like(each, NOTHING) for key, each in like.items()]
     )
-
-
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """A flat view of a dense tensor. `flatten` would copy one that is channels-last."""
-    return tensor.as_strided([tensor.numel()], [1])

@@ -14,13 +14,14 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from gan_common._internal.messages import UserError, first_line, is_out_of_memory, say
+from gan_common._internal.messages import UserError, first_line, is_out_of_memory, say, warn, words
 from gan_common._internal.private_names import times_changed
 from gan_common.training import trials
-from gan_common.training.conversion import is_known
 from gan_common.training.layer_state import Place, Snapshot
 from gan_common.training.layout import Layout, split
+from gan_common.training.networks import is_known
 from gan_common.training.passes import Pass, Totals
+from gan_common.training.sums import GlobalSum
 
 Work = Callable[[Pass], Iterator[Any]]  # goes through a pass's micro-batches, and may hand each out to the script
 
@@ -28,27 +29,24 @@ Work = Callable[[Pass], Iterator[Any]]  # goes through a pass's micro-batches, a
 class Grouping:
     """How this process puts its groups through the networks."""
 
-    layout: Layout
-    device: torch.device
+    layout: Layout  # of the latest batch
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
+        self.device, self._accelerator = device, accelerator
         self.reason = ""  # why it goes one group at a time, if it does
         self.networks: dict[str, nn.Module] = {}  # all that are tracked
         self.unknown: dict[str, nn.Module] = {}  # those with code that is neither torch's nor ours, or with state
         self.changing: set[Place] = set()  # what forward passes change
         self.frozen_for_the_turn: set[Tensor] = set()
         self.drawing_streams: set[str] = set()  # those that draw from a global generator
+        self.kind_of_sum = GlobalSum  # an exact run has its own
         self.on_switch: list[Callable[[], None]] = []
         self.digests: Callable[[], Mapping[str, str]] = dict  # of the tracked objects that are no networks
-        self._accelerator: Accelerator | None = None
-        self._is_compiled = self._edits_batches = self._tries_groups = False
+        self.is_compiled = self._edits_batches = self._tries_groups = False
         self._doublings = 0  # of the step's number
         self._checked: set[str | int] = set()  # since then: the purposes of passes, and hashes of what they called
         self._first_numbers: dict[int, list[float]] = {}  # by that hash
         self._stages: set[tuple[Any, ...]] = set()  # that those numbers have been checked at
-
-    def begin(self, layout: Layout, device: torch.device, accelerator: Accelerator | None, is_compiled: bool) -> None:
-        self.layout, self.device, self._accelerator, self._is_compiled = layout, device, accelerator, is_compiled
 
     def begin_step(self, number: int) -> None:
         """Everything is checked again at each power of two."""
@@ -80,18 +78,18 @@ class Grouping:
         """Go one group at a time from now on."""
         if self.reason:
             return
-        before, self.reason = len(self.parts), reason
+        before, self.reason = len(self.parts) if hasattr(self, "layout") else 0, reason
         for listener in self.on_switch:
             listener()
-        if before == len(self.parts):  # a resumed run whose micro-batches are single groups now
+        if not before or before == len(self.parts):  # resumed, before any batch or with single groups anyway
             return
         say(
-            f"Going one group of {self.layout.group_size} at a time{', uncompiled' if self._is_compiled else ''}, so "
+            f"Going one group of {self.layout.group_size} at a time{', uncompiled' if self.is_compiled else ''}, so "
             f"that the layout does not matter: {reason}.\n"
-            f"That makes {len(self.parts)} passes in place of {before}. A larger --norm-group makes fewer, and a loss "
-            "that should see the whole batch can use batch.mean() or batch.gather()."
+            f"That makes {len(self.parts)} passes in place of {before}. A larger {words().group_size} makes fewer, "
+            "and a loss that should see the whole batch can use batch.mean() or batch.gather()."
         )
-        self._is_compiled = False  # compiled code draws other numbers, and a CUDA graph serves one micro-batch
+        self.is_compiled = False  # compiled code draws other numbers, and a CUDA graph serves one micro-batch
 
     def run(self, purpose: str, work: Work, batch: Sequence[Tensor]) -> Generator[Any, None, Totals]:
         """Do the work as often as the checks need, and return its sums over all processes. Each must call it."""
@@ -106,7 +104,7 @@ class Grouping:
                 tensor.data.copy_(original)
             return work(a_pass)
 
-        if self._does_something_new(real) or is_due or real.obstacle:
+        if self.parts and (self._does_something_new(real) or is_due or real.obstacle):
             digests = digests or self.digests()
             if not is_due and (missed := real.start.changes(may_wait=True)):  # written through `.data`, on a GPU
                 real.start.rewind(missed)
@@ -126,15 +124,22 @@ class Grouping:
         """Explain the error of code that has just worked on a larger micro-batch."""
         try:
             yield
+        except GeneratorExit:  # all that a plain `for` loop lets us see of an error
+            if self._tries_groups:
+                warn(self._fails_on_one_group("see the error below."))
+            raise
         except Exception as error:
             if not self._tries_groups or isinstance(error, UserError) or is_out_of_memory(error):
                 raise
-            raise UserError(
-                f"The code works on a whole micro-batch, and fails on one group of {self.layout.group_size} samples: "
-                f"{first_line(error)}\nA batch is dealt out in such groups. Choose a --norm-group that it can take."
-            ) from error
+            raise UserError(self._fails_on_one_group(first_line(error))) from error
         finally:
             self._tries_groups = False
+
+    def _fails_on_one_group(self, how: str) -> str:
+        return (
+            f"The code works on a whole micro-batch, and fails on one group of {self.layout.group_size} samples: "
+            f"{how}\nA batch is dealt out in such groups. Choose a {words().group_size} that it can take."
+        )
 
     def _check(self, purpose: str, work: Work, real: Pass, digests: Mapping[str, str]) -> Generator[Any, None, str]:
         """Returns why the groups can't be joined, if they can't. Refuses work that no way of running would repeat."""
@@ -147,7 +152,7 @@ class Grouping:
 
         def trial(parts: list[range], values: Mapping[Tensor, Tensor]) -> Generator[Any, None, trials.Results]:
             with trials.with_values(values), torch.profiler.record_function(trials.TITLE), ExitStack() as modes:
-                if self._is_compiled:  # or each size would be compiled
+                if self.is_compiled:  # or each size would be compiled
                     modes.enter_context(torch.compiler.set_stance("force_eager"))
                 if is_joint and self._accelerator:
                     modes.enter_context(trials.in_full_precision(self.networks.values(), self._accelerator))
@@ -186,7 +191,7 @@ class Grouping:
         start = Snapshot(not_copied, self.changing, may_wait=is_careful)
         for name, network in networks.items():
             start.add(name, network)
-        a_pass = Pass(parts, start, self.layout, self.device, is_trial)
+        a_pass = Pass(parts, start, self.layout, self.kind_of_sum(self.layout), self.device, is_trial)
         yield from work(a_pass)
         return a_pass
 
@@ -196,7 +201,7 @@ class Grouping:
         attributes = real.start.numbers_of(self.unknown)
         for joint in real.watched:
             numbers = joint.numbers + attributes
-            self._checked.add(calls := hash((*joint.functions, len(numbers))))
+            self._checked.add(calls := hash((*joint.functions, len(numbers), real.is_joint)))
             first = self._first_numbers.setdefault(calls, numbers)
             if numbers != first:
                 moved = [(place, each) for place, each in enumerate(numbers) if each != first[place]]
@@ -224,5 +229,5 @@ def _does_not_repeat(purpose: str, name: str) -> UserError:
         "layout. It draws from a generator of its own, such as np.random.default_rng(), or keeps state where the run "
         "can't see it: in a list, a plain object, a global variable or a network that is not tracked.\n"
         "Draw from the global generator of torch, Python or NumPy, and keep state in the buffers of a network that is "
-        "given to run.track()."
+        f"given to {words().track}."
     )

@@ -1,13 +1,11 @@
 """Making a trained network ready for eval mode, and running it in no more memory than training took."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from gan_common._internal.private_names import BatchNorm, tree_leaves, tree_map, tree_map_only
@@ -17,20 +15,9 @@ from gan_common.training.randomness import repeatable
 from gan_common.training.signature import generate
 from gan_common.training.spectral import iterate_spectral_norms
 
-Network = TypeVar("Network", bound=nn.Module)
-
 _ITERATIONS_TO_SETTLE = 30
 
 Moments = tuple[Tensor, Tensor, int]  # each channel's mean and biased variance, and the number of values behind them
-
-
-def plain_copy(network: Network) -> Network:
-    """Frozen, eager, and without autocast."""
-    # Layers keep computed weights and activations, also in lists and dicts, and deepcopy refuses their graphs.
-    values = tree_leaves([vars(layer) for layer in network.modules()])
-    copied = {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
-    twin = extract_model_from_parallel(copy.deepcopy(network, copied), keep_fp32_wrapper=False)
-    return twin.requires_grad_(False)
 
 
 def in_pieces(function: Callable[[Any], Any], chunk: Any, rows: int, most_rows: int, key: tuple[int | str, ...]) -> Any:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import innermost_mode, is_in_a_checkpoint
+from gan_common.training.batch_norm import batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
-from gan_common.training.layers import batch_norm_in_groups
 from gan_common.training.randomness import seed_of, seed_torch, set_torch_state, torch_state
 
 Function = Callable[..., Any]
@@ -42,6 +43,11 @@ class JointPass(TorchFunctionMode):
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.note(function, args, kwargs)
+        if function is torch.autograd.grad and not all(getattr(each, "requires_grad", True) for each in args[1]):
+            raise UserError(
+                "torch.autograd.grad was given an input that does not require grad. The other players are frozen in a "
+                "turn, so their outputs don't.\nCall .requires_grad_() on a penalty's input before the network gets it."
+            )
         if function in _SPECIAL and not self.obstacle and _depends_on_the_group(function, args, kwargs):
             context = current_context()
             if context is not None and context.group_count > 1 and not context.is_inference:

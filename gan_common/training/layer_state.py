@@ -4,18 +4,20 @@ A layer's state is its parameters, its buffers, and its attributes that are tens
 """
 
 import copy
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import buffer_slots, parameter_slots, times_changed, unsaved_buffers
-from gan_common.training.conversion import is_known
-from gan_common.training.layers import GroupedBatchNorm
+from gan_common._internal.processes import copy_from_process_0, from_all_hosts
+from gan_common.training.batch_norm import is_grouped
+from gan_common.training.networks import is_known
 
 Place = tuple[nn.Module, str]  # a layer and one of its keys
 Others = list[dict[str, Any]]  # for each group that left any: flags, plain numbers and tensors of a new shape
@@ -53,7 +55,7 @@ class Snapshot:
 
     def add(self, name: str, network: nn.Module) -> None:
         for path, layer in network.named_modules(prefix=name):
-            if layer not in self._layers and not isinstance(layer, GroupedBatchNorm):  # which changes only after a turn
+            if layer not in self._layers and not is_grouped(layer):  # which changes only after a turn
                 self._layers[layer] = path
                 self._saved[layer] = {key: self._save(layer, key, value) for key, value in state_of(layer).items()}
 
@@ -230,6 +232,19 @@ def _note_the_state(network: nn.Module, inputs: Any) -> None:
 def _undo_the_changes(network: nn.Module, inputs: Any, output: Any) -> None:
     if start := vars(network).pop("gan_common_start", None):
         start.rewind(start.changes())
+
+
+def copy_from_main(networks: Mapping[str, nn.Module], changing: Collection[Place]) -> None:
+    """Every process calls it. The main one may have changed its buffers alone, by making pictures in train mode."""
+    if not changing or not dist.is_initialized():
+        return
+    layers = dict.fromkeys(layer for network in networks.values() for layer in network.modules())
+    slots = [(layer, [*parameter_slots(layer).items(), *buffer_slots(layer).items()]) for layer in layers]
+    values = [value for layer, own in slots for key, value in own if (layer, key) in changing]
+    tensors = [value.data for value in values if isinstance(value, Tensor)]
+    outlines = from_all_hosts([(tensor.shape, tensor.dtype) for tensor in tensors])
+    if all(outline == outlines[0] for outline in outlines):  # one that has grown is only a cache
+        copy_from_process_0(tensors)
 
 
 def put_value(layer: nn.Module, key: str, value: Any, device: torch.device) -> None:

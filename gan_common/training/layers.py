@@ -9,16 +9,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout, as_own_base
-from gan_common.models.parts import GaussianNoise, group_norm
+from gan_common._internal.messages import UserError, words
+from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout
+from gan_common.models.parts import GaussianNoise
+from gan_common.training.batch_norm import Moments, batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.randomness import seed_of
 
-_TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
 _NUMBERS_IN_A_DRAW = 2**18  # on a GPU, small groups share a draw, because each draw is a launch
 
-Moments = tuple[Tensor, Tensor]  # means and variances, each groups x channels
+
+_TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
 
 
 class GroupedBatchNorm(BatchNorm):
@@ -59,7 +60,7 @@ class GroupedBatchNorm(BatchNorm):
         if context.group_size % self.group_size:
             raise UserError(
                 "A BatchNorm layer that no tracked player held in train mode at step 1 is using batch statistics. "
-                "If it should learn, pass its player to run.track(). If not, call .eval() on it."
+                f"If it should learn, pass its player to {words().track}. If not, call .eval() on it."
             )
         # A source with a batch size of its own may put fewer samples into a group.
         in_group = rows // context.group_count
@@ -67,31 +68,6 @@ class GroupedBatchNorm(BatchNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}"
-
-
-def batch_norm_in_groups(
-    input: Tensor, rows: int, weight: Tensor | None, bias: Tensor | None, eps: float, running_mean: Tensor | None
-) -> tuple[Tensor, Moments | None]:
-    """Normalises each run of `rows` samples by itself. It measures their moments if there is a running mean."""
-    if rows * math.prod(input.shape[2:]) == 1:
-        raise UserError("BatchNorm gets one value for each channel from a group of 1. Use a larger --norm-group.")
-    is_loop_faster = input.is_mps or len(input) <= rows or (input.is_cpu and input.ndim > 2)
-    if len(input) % rows or (is_loop_faster and not torch.compiler.is_compiling()):
-        groups = input.split(rows) if len(input) > rows else [input]
-        moments = None if running_mean is None else running_mean.new_zeros(2, len(groups), input.shape[1]).unbind()
-        # A momentum of 1 writes the moments. A joint pass would take F.batch_norm for a call on all its groups.
-        outputs = [
-            torch.batch_norm(group, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled)
-            for group, mean, variance in zip(groups, *moments or [[None] * len(groups)] * 2, strict=True)
-        ]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0], (moments[0], moments[1]) if moments else None
-    # Each group as one tall sample, for a few kernels however many there are.
-    channels_last, channels = input.movedim(1, -1), input.shape[1]
-    tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
-    output = group_norm(tall, channels, weight, bias, eps).movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
-    # An in-place activation on a view has a costly backward pass. Nothing else reads this one's base.
-    output = output if torch.compiler.is_compiling() else as_own_base(output)
-    return output, None if running_mean is None else torch.var_mean(tall.detach(), (2, 3))[::-1]
 
 
 class KeyedDropout(Dropout):

@@ -30,13 +30,13 @@ class Pass:
     """
 
     def __init__(
-        self, parts: list[range], start: Snapshot, layout: Layout, device: torch.device, is_trial: bool
+        self, parts: list[range], start: Snapshot, layout: Layout, sums: GlobalSum, device: torch.device, is_trial: bool
     ) -> None:
         self.parts, self.start, self.is_trial = parts, start, is_trial
         self.is_joint = any(len(each) > 1 for each in parts)
         self.watched: list[JointPass] = []  # each joint micro-batch, and the first in any case
         self._layout, self._device = layout, device
-        self._sum, self._terms = GlobalSum(layout), dict[tuple[str, Any], Tensor]()
+        self._sum, self._terms = sums, dict[tuple[str, Any], Tensor]()
         self._state = MeanState(start)
 
     @property
@@ -68,7 +68,7 @@ class Pass:
     def results(self) -> Results:
         """What this process has computed, to compare with another pass."""
         totals, groups = _by_kind(self._sum.own()), len(self._layout.share)
-        share = groups / self._layout.groups
+        share = self._layout.fraction(self._layout.share)
         gradients = [each.flatten() for _, each in sorted(totals["gradient"].items())]
         results = {GRADIENT: torch.cat(gradients)} if gradients else {}
         results |= {f"its {name}": each / share for name, each in totals["logged"].items()}

@@ -4,41 +4,41 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from gan_common._internal.logits import require_logits_within
-from gan_common._internal.messages import UserError, warn
+from gan_common._internal.messages import UserError, warn, words
 from gan_common._internal.private_names import foreach_mul, is_in_backward, tree_map_only
-from gan_common.training import attributes, signature
-from gan_common.training.batch import Batch, MicroBatch
-from gan_common.training.compiling import Compiled
+from gan_common.training import attributes
+from gan_common.training.batch import Batch
+from gan_common.training.batch_norm import Measured, RunningStatistics
 from gan_common.training.context import PassContext, current_context
-from gan_common.training.conversion import choose_memory_format
-from gan_common.training.inference import plain_copy, settle_for_inference
 from gan_common.training.layer_state import keep_unchanged
+from gan_common.training.networks import AFTER_AN_UPDATE, check_parts, choose_memory_format, plain_copy, prepare
 from gan_common.training.passes import Pass, Totals, seeded_at
-from gan_common.training.running_statistics import Measured, RunningStatistics
-from gan_common.training.spectral import iterate_spectral_norms
 from gan_common.training.turns import (
+    MicroBatches,
     Turn,
     Turns,
     check_backward,
     check_finished,
     check_gradients,
     check_one_backward,
-    check_parts,
     check_untouched,
     explained,
     gradient_versions,
-    prepare,
 )
-from gan_common.training.updater import Schedule, Updater, lr_schedule
+from gan_common.training.updater import Updater
 
-Then = Callable[[Any, MicroBatch], Any]
+if TYPE_CHECKING:
+    from gan_common.training.compiling import Compiled
+    from gan_common.training.schedules import Schedule
+
+Then = Callable[[Any, Any], Any]  # of an output and its micro-batch
 
 
 class _SharedCall(NamedTuple):
@@ -53,8 +53,8 @@ class Player:
         network: Any module. It is moved to the accelerator's device.
         optimizer: Any torch optimizer over the network's parameters. A fused one skips a non-finite update on the
             device; with any other, the host waits to find out. A torch scheduler may change its learning rates.
-        accelerator: The run's `Accelerator`.
-        schedule: A function from the step to a factor on the optimizer's learning rates, such as `lr_schedule` gives.
+        accelerator: The script's `Accelerator`.
+        schedule: In a `Run`, a function from the step to a factor on the learning rates, as `lr_schedule` gives.
         max_grad_norm: Above 0, the gradient is clipped to this norm.
         channels_last: Whether to store convolutions channels-last, which is faster but breaks `.view`. By default, only
             for gan_common's own networks, and not if one has been given a layer that is neither torch's nor ours.
@@ -66,7 +66,7 @@ class Player:
         optimizer: torch.optim.Optimizer,
         accelerator: Accelerator,
         *,
-        schedule: Schedule | None = None,
+        schedule: "Schedule | None" = None,
         max_grad_norm: float = 0.0,
         channels_last: bool | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class Player:
         """The module as Accelerate prepared it, to give to `accelerator.accumulate`."""
         self.optimizer = optimizer
         """The optimizer, as it was given."""
-        self.schedule = schedule or lr_schedule()
+        self.schedule = schedule or (lambda step: 1.0)
         self.updater = Updater(
             network, optimizer, accelerator.device, accelerator.mixed_precision == "fp16", max_grad_norm
         )
@@ -86,8 +86,8 @@ class Player:
         self._began_in_train_mode = network.training
         tables = [each for each in network.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = {each.weight for each in tables if each.sparse}  # their gradients are added up as dense ones
-        self._name, self._turns = "", Turns()  # until the run tracks it
-        self._compiled: Compiled | None = None
+        self._name, self.turns = "", Turns(accelerator)  # until it is tracked
+        self.compiled: Compiled | None = None  # with --compile
         self._statistics = RunningStatistics(network)
         self._kept: dict[_SharedCall, tuple[Any, Measured]] = {}
         self._kept_batch: tuple[int | str, ...] = ()
@@ -101,68 +101,57 @@ class Player:
             args: The network's arguments.
             kwargs: The network's keyword arguments.
         """
-        turn, context = self._turns.current, current_context()
+        turn, context = self.turns.current, current_context()
         if turn is not None:
-            signature.remember(self.network, args, kwargs, turn.batch)
+            self.turns.on_call(self.network, args, kwargs, turn.batch)
         learns = torch.is_grad_enabled() and not is_in_backward() and (context is None or context.learns)
         if turn is None or turn.name != self._name or not learns:
-            return self.network(*args, **kwargs)
-        turn.was_called = True
-        with self._compiled.while_learning((args, kwargs)) if self._compiled else nullcontext():
-            output = self.network(*args, **kwargs)
+            return self._forward(*args, **kwargs)
+        with self.compiled.while_learning((args, kwargs)) if self.compiled else nullcontext():
+            output = self._forward(*args, **kwargs)
         self._statistics.collect()
         return output
 
-    @contextmanager
-    def turn(self, batch: Batch, name: str = "") -> Iterator[Iterator[MicroBatch]]:
+    def turn(self, batch: Batch, name: str = "") -> MicroBatches:
         """Freeze the other players, hand out the micro-batches, and step once when each has had a `backward`.
+
+        Write `for micro in player.turn(batch):`. Or open it as `with player.turn(batch) as micro_batches:` and loop
+        over those, which also explains errors such as running out of memory.
 
         Parameters that this network shares with another player's learn in both turns. One that no micro-batch uses is
         left as it is. Now and then the loop hands the samples out again, to check that groups may be joined.
 
         Args:
-            batch: What `Step.batch` drew. One batch may serve several turns.
+            batch: What `Players.batches` or `Step.batch` gave. One batch may serve several turns.
             name: For a further turn, such as a lazy penalty's. With "r1", it logs `r1_loss` and `r1_grad_norm`, and
                 leaves the usual turn's values alone.
         """
-        turns, player = self._turns, self._name
+        player = self._name
         if not player:
-            raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to run.track().")
+            raise UserError(f"The player of {type(self.network).__name__} is not tracked. Pass it to {words().track}.")
+        if not isinstance(batch, Batch):
+            raise UserError(f"A turn can't take a {type(batch).__name__}. Loop over players.batches(loader) for it.")
         if self.optimizer is not self.updater.optimizer:
             raise UserError(f"{player} keeps the optimizer that it was made with. Change that one's param_groups.")
         if self._began_in_train_mode and not self.network.training:
             warn(
                 f"{player} takes its turn in eval mode. If that is left over from validation, call .train().", once=True
             )
-        try:
-            with (
-                explained(player, turns.grouping, is_compiled=self._compiled is not None),
-                turns.begin(player, batch) as turn,
-                turns.step.timed(f"{player}'s turn"),
-            ):
-                batch.scaler, self._accelerator.step = self.updater.scaler, 0
-                with (
-                    nullcontext() if player in turns.has_played else self._first_turn(turn),
-                    closing(self._hand_out(turn, f"{name} turn of {player}".strip())) as micro_batches,
-                ):
-                    yield micro_batches
-                self._update(turn, check_finished(turn), f"{name}_" if name else "")
-        finally:
-            self._kept, batch.scaler = {}, None
+        return MicroBatches(self.turns, self._turn(batch, name))
 
     def backward(self, loss: Tensor, **logged: Tensor) -> None:
-        """Add one micro-batch's gradient. Call it once for each, inside `accelerator.accumulate(player.model)`.
+        """Add one micro-batch's gradient. Call it once for each.
 
         Args:
             loss: The mean over the micro-batch's samples, with any penalties added.
-            logged: Values to log, each per sample or as a mean over samples. The global batch's mean of each is logged
-                as `train/<player>_<keyword>`.
+            logged: Values to log, each per sample or as a mean over samples. The method `logged` gives the global
+                batch's mean of each, and a `Run` logs that as `train/<player>_<keyword>`.
         """
-        turn, accelerator = self._turns.current, self._accelerator
+        turn, accelerator = self.turns.current, self._accelerator
         if turn is None or turn.name != self._name:
-            raise UserError("backward() was called outside that player's turn. Put it inside `with player.turn(...)`.")
-        check_backward(turn, loss, self.model, accelerator)
-        if turn.name not in self._turns.has_played:
+            raise UserError("backward() was called outside that player's turn. Put it in the loop over player.turn().")
+        check_backward(turn, loss, self.model)
+        if turn.name not in self.turns.has_played:
             require_logits_within(loss)
         # Accelerate divides by the number of micro-batches, as if all were equal.
         weight = turn.fraction * accelerator.gradient_accumulation_steps
@@ -201,7 +190,7 @@ class Player:
             then: A function of the output and the micro-batch, such as augmentation or a frozen network. Its result is
                 returned, and shared in the same way. It must not depend on anything that changes between the turns.
         """
-        turns, turn, context = self._turns, self._turns.current, current_context()
+        turns, turn, context = self.turns, self.turns.current, current_context()
         if context is None or context.is_inference:
             raise UserError("shared() is for use inside a turn. Elsewhere, call the player itself.")
         call = _SharedCall(context.positions_of(inputs), then)
@@ -210,13 +199,12 @@ class Player:
             self._kept, self._kept_batch = {}, context.key[:-1]
         # A kept pass would go stale if layers change their state, or if the other player shares a parameter.
         stays_valid = not turns.grouping.changing and self._name not in turns.share_parameters
-        is_one_pass = turns.grouping.parts == [context.groups] and not turns.step.layout.is_exact
+        is_one_pass = turns.grouping.parts == [context.groups] and not turns.grouping.layout.is_exact
         if stays_valid and is_one_pass and not context.is_trial and (call in self._kept or (turn and not is_own_turn)):
             if turn:
-                signature.remember(self.network, inputs, {}, turn.batch)
+                turns.on_call(self.network, inputs, {}, turn.batch)
             output, measured = self._pass_with_graph(context, call)
             if turn and is_own_turn and context.learns:
-                turn.was_called = True
                 self._statistics.collect(measured)
         else:
             with self._same_in_both_turns(context, *call.positions):
@@ -239,12 +227,11 @@ class Player:
             "network": self.network.state_dict(),
             **self.updater.state_dict(),
             "logged": {key: value.item() for key, value in self._logged.items()},
-            "signatures": signature.of_parts(self.network),
-            "frozen": self._frozen_names(),
+            "frozen": self.frozen_names(),
             "in_eval_mode": [name for name, layer in self.network.named_modules() if not layer.training],
             "changed_in_forward": self._changing(),
             "attributes": attributes.changed(self.network),
-            "one_group_at_a_time": self._turns.grouping.reason,
+            "one_group_at_a_time": self.turns.grouping.reason,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -253,11 +240,12 @@ class Player:
         Args:
             state: What `state_dict` returned.
         """
-        device, grouping = self._accelerator.device, self._turns.grouping
+        device, grouping = self._accelerator.device, self.turns.grouping
         # First, since a buffer may have grown.
         grouping.note_changes(attributes.restore(self.network, state.get("changed_in_forward", {}), device))
         attributes.restore(self.network, state.get("attributes", {}), device)
-        self.network.load_state_dict(state["network"])
+        left_out = set(state.get("frozen", ())) - state["network"].keys()
+        self.network.load_state_dict({name: self.network.get_parameter(name) for name in left_out} | state["network"])
         self.updater.load_state_dict(state)
         if state.get("one_group_at_a_time") and self._name:
             grouping.switch(state["one_group_at_a_time"])
@@ -268,29 +256,35 @@ class Player:
                 parameter.requires_grad_(name not in frozen)
             for name, layer in self.network.named_modules():
                 layer.training = name not in in_eval_mode
-                signature.attach(layer, state["signatures"].get(name))
 
     def copy_for_inference(self, inputs: Iterable[Sequence[Tensor]], weights: Mapping[str, Tensor]) -> nn.Module:
         """Internal: `for_inference`, with other weights in place of those that are not a layer's running state."""
+        from gan_common.training.inference import settle_for_inference
+
         network, changing = plain_copy(self.network), self._changing()
         for name, weight in weights.items():
             if name not in changing or self.network.get_parameter(name).requires_grad:
                 network.get_parameter(name).copy_(weight)
-        settle_for_inference(network, inputs, self._turns.inference_rows)
+        settle_for_inference(network, inputs, self.turns.inference_rows)
         if changing:
             keep_unchanged(network)
         return network
 
     def join(self, turns: Turns, name: str) -> None:
-        """Internal: `Run.track` calls it."""
-        self._turns, self._name = turns, name
+        """Internal: tracking calls it."""
+        self.turns, self._name = turns, name
         turns.add(name, self.network)
         turns.grouping.on_switch.append(self._stop_joining)
         attributes.watch(self.network)
 
-    def compile(self, cuda_graphs: bool) -> None:
-        """Internal: for --compile."""
-        self._compiled = Compiled(self._name, self.network, cuda_graphs)
+    def without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Internal: of what `state_dict` gave."""
+        frozen = set(self.frozen_names())
+        return state | {"network": {name: value for name, value in state["network"].items() if name not in frozen}}
+
+    def frozen_names(self) -> list[str]:
+        """Internal."""
+        return [name for name, each in self.network.named_parameters(remove_duplicate=False) if not each.requires_grad]
 
     def report(self) -> dict[str, float]:
         """Internal: the latest of each value that was logged since the last report."""
@@ -301,43 +295,57 @@ class Player:
         return dict(zip(keys, values, strict=True)) | self.updater.report()
 
     @contextmanager
-    def _first_turn(self, turn: Turn) -> Iterator[None]:
-        networks = [] if self._compiled else self._turns.networks.values()  # hooks would be compiled too
-        with signature.remembering_parts(networks, turn.batch):
-            yield
-        if self._accelerator.mixed_precision != "no" and not turn.was_called:
-            warn(f"{turn.name} was not called in its own turn. Parts of it that are called directly run in float32.")
+    def _turn(self, batch: Batch, name: str) -> Iterator[Iterator[Any]]:
+        turns, player = self.turns, self._name
+        try:
+            with (
+                explained(player, turns.grouping, is_compiled=self.compiled is not None),
+                turns.begin(player, batch) as turn,
+                turns.step.timed(f"{player}'s turn") if turns.step else nullcontext(),
+            ):
+                batch.scaler = self.updater.scaler
+                with (
+                    nullcontext() if player in turns.has_played else turns.around_a_first_turn(batch),
+                    closing(self._hand_out(turn, f"{name} turn of {player}".strip())) as micro_batches,
+                ):
+                    yield micro_batches
+                self._update(turn, check_finished(turn), f"{name}_" if name else "")
+        finally:
+            self._kept, batch.scaler = {}, None
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.turns.autocast.watching(False):  # Accelerate has prepared this network
+            return self.network(*args, **kwargs)
 
     def _stop_joining(self) -> None:
-        if self._compiled:
-            self._compiled.stop()
-        self._kept, self._compiled = {}, None
+        if self.compiled:
+            self.compiled.stop()
+        self._kept, self.compiled = {}, None
 
     def _changing(self) -> dict[str, Any]:
         """What forward passes have changed in this network, by path."""
         paths = {layer: f"{path}." if path else "" for path, layer in self.network.named_modules()}
-        changing = [(layer, key) for layer, key in self._turns.grouping.changing if layer in paths]
+        changing = [(layer, key) for layer, key in self.turns.grouping.changing if layer in paths]
         values = {paths[layer] + key: getattr(layer, key, None) for layer, key in changing}
         return {path: values[path] for path in sorted(values)}
 
-    def _frozen_names(self) -> list[str]:
-        return [name for name, each in self.network.named_parameters() if not each.requires_grad]
-
-    def _hand_out(self, turn: Turn, purpose: str) -> Generator[MicroBatch, None, None]:
+    def _hand_out(self, turn: Turn, purpose: str) -> Generator[Any, None, None]:
         turn.totals = yield from turn.batch.run(f"the {purpose}", partial(self._one_pass, turn, purpose))
         for number, parameter in enumerate(self.network.parameters()):  # one that no group has used gets none
             gradient = turn.totals["gradient"].get(number)
             parameter.grad = gradient.to_sparse(1) if gradient is not None and parameter in self._sparse else gradient
 
-    def _one_pass(self, turn: Turn, purpose: str, a_pass: Pass) -> Generator[MicroBatch, None, None]:
+    def _one_pass(self, turn: Turn, purpose: str, a_pass: Pass) -> Generator[Any, None, None]:
         layout, accelerator = turn.batch.layout, self._accelerator
         turn.length, turn.started, turn.finished = len(a_pass.parts), 0, 0
-        # Accelerate divides by this count, and an exact run must round alike whatever it is.
-        accelerator.gradient_accumulation_steps = 1 if layout.is_exact else turn.length
-        with closing(turn.batch.visit(a_pass, purpose, learns=True)) as parts:
+        with (
+            # Accelerate divides by this count, and an exact run must round alike whatever it is.
+            _lent(accelerator, steps=1 if layout.is_exact else max(turn.length, 1)),
+            closing(turn.batch.visit(a_pass, purpose, learns=True)) as parts,
+        ):
             for groups, micro in parts:
-                turn.started, turn.fraction = turn.started + 1, len(groups) / layout.groups
-                with self._statistics.recording() as measured:
+                turn.started, turn.fraction = turn.started + 1, layout.fraction(groups)
+                with self._statistics.recording() as measured, self.turns.autocast.for_any_network():
                     yield micro
                 check_one_backward(turn, so_far=turn.started)
                 if a_pass.is_trial:
@@ -350,7 +358,7 @@ class Player:
                     a_pass.add("gradient", {number: each.to_dense() for number, each in gradients.items()})
                     self.network.zero_grad()
                     turn.has_gradient = False
-        self._kept, accelerator.step = {}, 0  # the kept graphs are spent
+        self._kept = {}  # the kept graphs are spent
 
     def _pass_with_graph(self, context: PassContext, call: _SharedCall) -> tuple[Any, Measured]:
         if call in self._kept:
@@ -362,11 +370,11 @@ class Player:
         else:
             with (
                 self._same_in_both_turns(replace(context, learns=True), *call.positions),
-                self._turns.thawed(self._name),
+                self.turns.thawed(self._name),
                 torch.enable_grad(),
                 self._statistics.recording() as measured,
             ):
-                output = self.network(*(context.tensors[each] for each in call.positions))
+                output = self._forward(*(context.tensors[each] for each in call.positions))
         self._kept[call] = output, measured
         return output, measured
 
@@ -382,10 +390,23 @@ class Player:
 
     def _update(self, turn: Turn, totals: Totals, prefix: str) -> None:
         check_gradients(turn, self.network)
-        norm = self.updater.step(self.schedule(self._turns.step))
-        iterate_spectral_norms(self.network)
+        norm = self.updater.step(self.schedule(self.turns.step) if self.turns.step else 1.0)
+        for layer in self.network.modules():
+            if AFTER_AN_UPDATE in vars(layer):
+                vars(layer)[AFTER_AN_UPDATE](layer)
         self._statistics.update(totals["statistics"])
         logged = dict(sorted(totals["logged"].items())) | {"grad_norm": norm}
         logged = {prefix + key if key in ("loss", "grad_norm") else key: value for key, value in logged.items()}
         self._logged |= logged
         self._unreported |= logged.keys()
+
+
+@contextmanager
+def _lent(accelerator: Accelerator, steps: int) -> Iterator[None]:
+    """Its count of micro-batches is the pass's. Its one loss scale is off, or D's overflow would shrink G's."""
+    usual = accelerator.gradient_accumulation_steps, accelerator.step, accelerator.scaler
+    accelerator.gradient_accumulation_steps, accelerator.step, accelerator.scaler = steps, 0, None
+    try:
+        yield
+    finally:
+        accelerator.gradient_accumulation_steps, accelerator.step, accelerator.scaler = usual

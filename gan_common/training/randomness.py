@@ -2,15 +2,16 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gan_common._internal.files import digest
+from gan_common._internal.digests import digest
 from gan_common._internal.messages import UserError
+from gan_common._internal.private_names import tree_flatten
 
 
 class Generators:
@@ -81,12 +82,20 @@ def repeatable(device: torch.device, *key: int | str) -> Iterator[None]:
 
 def require_repeated(what: str, first: Any, second: Any) -> None:
     """Of two answers to one request for data."""
-    try:
-        with suppress(TypeError):  # values that are no numbers, which other code refuses
-            torch.testing.assert_close(first, second, equal_nan=True)
-    except AssertionError:
+    (ones, structure), (others, other_structure) = tree_flatten(first), tree_flatten(second)
+    if structure != other_structure or not all(map(_are_close, ones, others)):
         raise UserError(
             f"{what} gives other values when it is asked for the same ones again, so the run would depend on the "
             "layout and change when it is resumed. It has a random generator or an iterator of its own.\n"
             "Draw from the global generator of torch, Python or NumPy, which the run seeds."
-        ) from None
+        )
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    try:
+        torch.testing.assert_close(first, second, equal_nan=True)
+    except TypeError:  # no numbers. An object that can't be compared gets the benefit of the doubt
+        return not isinstance(first, str) or first == second
+    except AssertionError:
+        return False
+    return True

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gan_common._internal.private_names import tree_map
 from gan_common.training.batch import Batch
 from gan_common.training.context import current_context
+from gan_common.training.step import DrawnBatch
 from gan_common.training.streams import keyed_rng
 
 Signature = dict[str, Any]
@@ -77,7 +78,7 @@ def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None
     def argument(value: Any) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.ndim:
             dtype = "float" if value.is_floating_point() else str(value.dtype).removeprefix("torch.")
-            noise = batch.noise_behind(value) if batch else None
+            noise = batch.noise_behind(value) if isinstance(batch, DrawnBatch) else None
             return {"shape": list(value.shape[1:]), "dtype": dtype} | ({"noise": noise.distribution} if noise else {})
         if isinstance(value, list | tuple):
             return {"list": [argument(each) for each in value]}

@@ -15,6 +15,7 @@ from gan_common._internal.private_names import (
     singular_vectors,
 )
 from gan_common.training.context import current_context
+from gan_common.training.networks import AFTER_AN_UPDATE
 
 
 class HeldSpectralNorm(SpectralNormParametrization):
@@ -80,6 +81,7 @@ def hold_spectral_norms(network: nn.Module) -> int:
             _iterate(module, norm, 15)
         elif type(norm) is SpectralNormParametrization:
             norm.__class__ = HeldSpectralNorm
+        vars(module)[AFTER_AN_UPDATE] = _iterate_once
         norm.n_power_iterations = 0
     return len(live)
 
@@ -90,10 +92,16 @@ def refit_spectral_norms(network: nn.Module) -> None:
         _iterate(module, norm, 15)
 
 
-def iterate_spectral_norms(network: nn.Module, iterations: int = 1) -> None:
+def iterate_spectral_norms(network: nn.Module, iterations: int) -> None:
     for module, norm in spectral_norms(network):
         if norm.n_power_iterations == 0 and module.training:
             _iterate(module, norm, iterations)
+
+
+def _iterate_once(module: nn.Module) -> None:
+    for owner, norm in spectral_norms(module):
+        if owner is module and module.training:
+            _iterate(module, norm, 1)
 
 
 @torch.no_grad()

@@ -1,22 +1,64 @@
 """A step of the training loop, and drawing its batches."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gan_common._internal.private_names import tree_map, tree_map_only
-from gan_common.training.batch import Batch, MicroBatch
+from gan_common._internal.private_names import tree_leaves, tree_map, tree_map_only
+from gan_common.training.batch import Batch
 from gan_common.training.grouping import Grouping
-from gan_common.training.layout import Layout, cut
+from gan_common.training.layout import Layout
 from gan_common.training.randomness import Generators, repeatable, require_repeated
-from gan_common.training.streams import Draw, Noise, Stream
+from gan_common.training.streams import Draw, Items, Noise, Stream, cut
 
 Timer = Callable[[str], AbstractContextManager[Any]]  # given the name of a part of the step
+
+
+class MicroBatch(SimpleNamespace):
+    """The part of a batch that goes through the networks at once. It has an attribute for each stream."""
+
+
+class DrawnBatch(Batch):
+    """A batch of streams. An attribute that a script sets on a micro-batch in one turn is there in the next."""
+
+    def __init__(
+        self,
+        grouping: Grouping,
+        key: tuple[int, ...],
+        layout: Layout,
+        micro_batches: Sequence[MicroBatch],
+        noises: Sequence[tuple[Tensor, Noise]],
+    ) -> None:
+        super().__init__(grouping, key, layout)
+        self.micro_batches, self._noises = micro_batches, noises
+        self._by_groups = dict(zip(layout.micro_batches, micro_batches, strict=True))
+        self._before: dict[range, dict[str, Any]] = {}  # their attributes before a pass, which the script may replace
+
+    def noise_behind(self, tensor: Tensor) -> Noise | None:
+        """The stream of noise that `tensor` is a view of, if any."""
+        address = tensor.untyped_storage().data_ptr()
+        return next((noise for drawn, noise in self._noises if drawn.untyped_storage().data_ptr() == address), None)
+
+    def _begin_a_run(self) -> list[Any]:
+        self._before = {groups: dict(vars(micro)) for groups, micro in self._by_groups.items()}
+        return tree_leaves([vars(micro) for micro in self.micro_batches])
+
+    def _micro_batch(self, groups: range, is_trial: bool) -> tuple[MicroBatch, list[Any]]:
+        if groups in self._before:
+            micro = MicroBatch(**self._before[groups])
+        else:
+            around = next(each for each in self.layout.micro_batches if groups.start in each)
+            micro = MicroBatch(**cut(self._before[around], around, groups))
+        if not is_trial:
+            self._by_groups[groups] = micro
+        return micro, tree_leaves(vars(micro))
 
 
 class Step:
@@ -34,11 +76,7 @@ class Step:
         timed: Timer = nullcontext,
         grouping: Grouping | None = None,
     ) -> None:
-        if grouping is None:  # a step that belongs to no run
-            grouping = Grouping()
-            grouping.begin(layout, device, None, is_compiled=False)
-        grouping.begin_step(number)
-        self._grouping = grouping
+        self._grouping = grouping or Grouping(device)  # a step may belong to no run
         self.layout = layout
         self.number = number
         """The step's number, counted from 1."""
@@ -78,7 +116,7 @@ class Step:
         self._batches += 1
         count = len(self.layout.micro_batches)
         micro_batches = [MicroBatch(**{name: each[index] for name, each in drawn.items()}) for index in range(count)]
-        return Batch(self._grouping, (self._seed, self.number, self._batches), micro_batches, noises)
+        return DrawnBatch(self._grouping, (self._seed, self.number, self._batches), self.layout, micro_batches, noises)
 
     def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> list[Any]:
         """A value for each micro-batch."""
@@ -117,4 +155,6 @@ class Step:
 
 
 def _joined(*parts: Any) -> Any:
+    if isinstance(parts[0], Items):
+        return Items(chain.from_iterable(parts))
     return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[1:] else parts[0]

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gan_common._internal.files import digest
-from gan_common.training.layout import Layout, cut
-from gan_common.training.randomness import repeatable as repeatable
+from gan_common._internal.digests import digest
+from gan_common._internal.private_names import tree_map
+from gan_common.training.layout import Layout
 
 
 def keyed_rng(*key: int | str) -> np.random.Generator:
@@ -56,15 +56,14 @@ class Draw:
             length: The number of items in the source.
             batch_size: How many to take.
         """
+        return self.next_of(partial(_permutation, self.seed, self.stream, self.number, length), length, batch_size)
+
+    def next_of(self, order_in: Callable[[int], np.ndarray], length: int, batch_size: int) -> np.ndarray:
+        """Internal: `indices`, with another order in each epoch than a permutation."""
         start = (self.step - 1) * batch_size
         stop = start + batch_size
-        pieces = [
-            _permutation(self.seed, self.stream, self.number, epoch, length)[
-                max(start - epoch * length, 0) : stop - epoch * length
-            ]
-            for epoch in range(start // length, (stop - 1) // length + 1)
-        ]
-        return np.concatenate(pieces)
+        epochs = range(start // length, (stop - 1) // length + 1)
+        return np.concatenate([order_in(n)[max(start - n * length, 0) : stop - n * length] for n in epochs])
 
     def share(self, values: np.ndarray) -> np.ndarray:
         """The rows that are asked for: this process's, or those of one of its groups.
@@ -92,6 +91,10 @@ class Draw:
 
 Stream = Callable[[Draw], Any]
 """A function from a `Draw` to this process's rows: a tensor, or a tuple or dict of tensors."""
+
+
+class Items(list[Any]):
+    """A list with an item for each sample, such as a caption. Any other list in a stream's value is its structure."""
 
 
 def once_per_share(stream: Stream) -> Stream:
@@ -152,5 +155,18 @@ def positions(*, batch_size: int | None = None) -> Stream:
 
 
 @lru_cache(maxsize=32)
-def _permutation(seed: int, stream: str, number: int, epoch: int, length: int) -> np.ndarray:
+def _permutation(seed: int, stream: str, number: int, length: int, epoch: int) -> np.ndarray:
     return keyed_rng(seed, stream, number, epoch, "order").permutation(length)
+
+
+def cut(values: Any, whole: range, part: range) -> Any:
+    """Of values that hold some groups, the rows in a part of those."""
+
+    def rows(column: Any) -> Any:
+        if not (isinstance(column, Items) or (isinstance(column, Tensor) and column.ndim)):
+            return column
+        per_group = len(column) // len(whole)
+        taken = column[(part.start - whole.start) * per_group : (part.stop - whole.start) * per_group]
+        return Items(taken) if isinstance(column, Items) else taken
+
+    return tree_map(rows, values)

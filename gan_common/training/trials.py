@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from gan_common._internal.machine import without_tf32
+from gan_common._internal.precision import without_tf32
 from gan_common._internal.private_names import without_autocast
 from gan_common.training.layer_state import state_of
 

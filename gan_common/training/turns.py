@@ -1,21 +1,23 @@
 """Whose turn it is, who is frozen meanwhile, and the mistakes that a hand-written turn can make."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
-import torch
 from accelerate import Accelerator
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from gan_common._internal.messages import UserError, first_line, is_out_of_memory
-from gan_common._internal.private_names import BatchNormOfAnyShape, is_compiler_error, times_changed
-from gan_common._internal.processes import require_agreement
+from gan_common._internal.private_names import is_compiler_error, times_changed
+from gan_common.training.autocast import Autocast
 from gan_common.training.batch import Batch
 from gan_common.training.grouping import Grouping
+from gan_common.training.layer_state import copy_from_main
 from gan_common.training.passes import Totals
-from gan_common.training.step import Step
+from gan_common.training.randomness import seed_generators
+
+if TYPE_CHECKING:
+    from gan_common.training.step import Step
 
 INFERENCE_ROWS_PER_TRAINING_ROW = 4  # a pass without gradients keeps no activations
 
@@ -30,20 +32,45 @@ class Turn:
         self.finished = 0  # and how many have had their backward pass
         self.fraction = 0.0  # the current micro-batch's, of the global batch
         self.logged: dict[str, Tensor] = {}  # the current micro-batch's part of each mean
-        self.was_called = False  # whether the turn called the player, and not only parts of its network
         self.has_gradient = False  # whether an earlier micro-batch has left one in `.grad`
         self.gradient_versions: list[int] = []  # after the latest backward pass of a trial
         self.totals: Totals | None = None  # over the global batch, once the last pass has ended
 
 
+class MicroBatches:
+    """What `Player.turn` returns: a `with` block that gives the micro-batches, or a `for` loop over them."""
+
+    def __init__(self, turns: "Turns", block: AbstractContextManager[Iterator[Any]]) -> None:
+        self._turns, self._block = turns, block
+
+    def __enter__(self) -> Iterator[Any]:
+        return self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._block as micro_batches:
+            turn = self._turns.current
+            try:
+                yield from micro_batches
+            except GeneratorExit:  # nothing can be raised from here, so the next turn or batch does that
+                self._turns.unfinished = turn
+                raise
+
+
 class Turns:
     """What the players of a run share: the step that they are in, their networks, and the turn in progress."""
 
-    step: Step  # the run sets it
-
-    def __init__(self, inference_rows: int = 64) -> None:
-        self.rows_that_fit = inference_rows  # in an evaluation, in about the memory that training takes
-        self.grouping = Grouping()
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.step_number = 0
+        self.step: Step | None = None  # in a `Run`
+        self.rows_that_fit = 0  # in an evaluation, in about the memory that training takes, if a `Run` has said
+        self.grouping, self.autocast = Grouping(accelerator.device, accelerator), Autocast(accelerator)
+        # For a `Run`, whose exports say how their networks were called.
+        self.on_call: Callable[..., None] = lambda network, args, kwargs, batch: None
+        self.around_a_first_turn: Callable[[Batch], AbstractContextManager[Any]] = nullcontext
+        self.unfinished: Turn | None = None  # whose plain `for` loop was left early
         self.networks: dict[str, nn.Module] = {}  # by player
         self.current: Turn | None = None
         self.has_played: list[str] = []  # the players that have finished a turn in this launch, in that order
@@ -54,9 +81,21 @@ class Turns:
     @property
     def inference_rows(self) -> int:
         """The most samples to evaluate at once. What other people's networks draw depends on that, so it is fixed."""
-        if (self.grouping.unknown or self.grouping.reason) and hasattr(self.grouping, "layout"):
-            return INFERENCE_ROWS_PER_TRAINING_ROW * self.grouping.layout.group_size
-        return self.rows_that_fit
+        grouping = self.grouping
+        if (grouping.unknown or grouping.reason or not self.rows_that_fit) and hasattr(grouping, "layout"):
+            return INFERENCE_ROWS_PER_TRAINING_ROW * grouping.layout.group_size
+        return self.rows_that_fit or INFERENCE_ROWS_PER_TRAINING_ROW
+
+    def begin_step(self, number: int, seed: int) -> None:
+        self.step_number = number
+        self.grouping.begin_step(number)
+        seed_generators(self.grouping.device, seed, number)  # for draws outside turns, alike on all processes
+        copy_from_main(self.grouping.networks, self.grouping.changing)
+
+    def require_finished(self) -> None:
+        turn, self.unfinished = self.unfinished, None
+        if turn:
+            check_finished(turn)
 
     def add(self, name: str, network: nn.Module) -> None:
         parameters = set(network.parameters())
@@ -81,7 +120,7 @@ class Turns:
         _require_grad(frozen, False)
         try:
             yield self.current
-            self.last_step_played = self.step.number
+            self.last_step_played = self.step_number
             if name not in self.has_played:
                 self.has_played.append(name)
         finally:
@@ -100,10 +139,9 @@ class Turns:
             _require_grad(frozen, required=False)
 
     def _require_a_clean_start(self) -> None:
+        self.require_finished()
         if self.current is not None:
-            raise UserError(
-                f"A turn began inside {self.current.name}'s turn. Finish one `with ... turn` before the next."
-            )
+            raise UserError(f"A turn began inside {self.current.name}'s turn. Finish one turn before the next.")
         for name, network in self.networks.items():
             if any(parameter.grad is not None for parameter in network.parameters()):
                 raise UserError(f"{name} got a gradient outside its turn. Use {name}.backward() inside {name}.turn().")
@@ -114,63 +152,19 @@ def _require_grad(parameters: list[nn.Parameter], required: bool) -> None:
         parameter.requires_grad_(required)
 
 
-def prepare(network: nn.Module, accelerator: Accelerator) -> nn.Module:
-    """Accelerate gives it autocast. DDP is left out: a process may repeat a pass or split it as the others don't."""
-    if accelerator.mixed_precision == "fp16":
-        accelerator.scaler = None  # one scale for all players would let D's overflow shrink G's
-        accelerator.native_amp = True  # Accelerate would silently run float32 on a CPU
-    shapes = {f"the shape of {name}": each.shape for name, each in network.named_parameters()}
-    require_agreement({type(network).__name__: shapes})
-    for layer in network.modules():
-        if type(layer) is nn.SyncBatchNorm:  # a group is normalised by itself, and a pass waits for no other process
-            layer.__class__ = BatchNormOfAnyShape  # type: ignore[assignment]
-    if accelerator.num_processes > 1:
-        for tensor in (*network.parameters(), *network.buffers()):
-            torch.distributed.broadcast(first_ones := tensor.data.contiguous(), 0)
-            tensor.data.copy_(first_ones)
-    return accelerator.prepare_model(network, evaluation_mode=True)
-
-
-def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    title, own = type(network).__name__, set(network.parameters())
-    if isinstance(optimizer, AcceleratedOptimizer) or isinstance(network, nn.parallel.DistributedDataParallel):
-        raise UserError("A Player prepares its own network and optimizer. Leave out accelerator.prepare().")
-    for path, layer in network.named_modules(prefix=title):
-        if any(map(is_lazy, [*layer.parameters(recurse=False), *layer.buffers(recurse=False)])):
-            raise UserError(
-                f"{path} is a {type(layer).__name__}, which has no weights until its first call.\n"
-                "Give the layer its sizes, or call the network once on an example in the function that builds it."
-            )
-        if isinstance(layer, torch.jit.ScriptModule):
-            raise UserError(
-                f"{path} is TorchScript, which the run can't watch or copy.\n"
-                "Use the plain module, without torch.jit.script or torch.jit.trace. For speed, pass --compile."
-            )
-    if any(each not in own for group in optimizer.param_groups for each in group["params"]):
-        raise UserError(
-            f"The optimizer given with {title} holds parameters of another network. "
-            "Build it from this network's parameters, and join modules that learn together in one nn.Module."
-        )
-
-
-def check_backward(turn: Turn, loss: Tensor, model: nn.Module, accelerator: Accelerator) -> None:
+def check_backward(turn: Turn, loss: Tensor, model: nn.Module) -> None:
     if loss.numel() != 1:
         raise UserError(f"{turn.name}'s loss has the shape {tuple(loss.shape)}. Give backward() its .mean().")
     check_one_backward(turn, so_far=turn.started - 1)
     if turn.has_gradient and all(each.grad is None for each in model.parameters()):
         raise UserError(f"{turn.name}'s gradient was cleared between two micro-batches. Remove the zero_grad() call.")
-    if accelerator.step != turn.started:
-        raise UserError(
-            f"Run each micro-batch of {turn.name}'s turn, forward and backward, inside one "
-            f"`with accelerator.accumulate({turn.name}.model)`."
-        )
 
 
 def check_one_backward(turn: Turn, so_far: int) -> None:
     if turn.finished != so_far:
         raise UserError(
             f"Each micro-batch of {turn.name}'s turn needs exactly one backward() before the next. "
-            "Add penalties to the loss."
+            "Call the player's, not the loss's own, and add penalties to the loss."
         )
 
 
@@ -181,8 +175,8 @@ def gradient_versions(network: nn.Module) -> list[int]:
 def check_untouched(turn: Turn, network: nn.Module) -> None:
     if gradient_versions(network) != turn.gradient_versions:
         raise UserError(
-            f"{turn.name}'s gradient was cleared or clipped inside the loop, where a process has only its own part of "
-            "it. Remove the zero_grad() call, or give the Player a max_grad_norm."
+            f"{turn.name}'s gradient was cleared, clipped or added to inside the loop, where a process has only its "
+            "own part. Remove the zero_grad() or the further backward(), or give the player a max_grad_norm."
         )
 
 

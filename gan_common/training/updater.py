@@ -1,47 +1,22 @@
-"""From a finished gradient to new weights: unscale, clip, and step at the scheduled rate or skip.
-
-None of it waits for the device.
-"""
+"""From a finished gradient to new weights: unscale, clip, and step at the scheduled rate or skip."""
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.messages import UserError
+from gan_common._internal.messages import UserError, words
+from gan_common._internal.precision import best_low_precision
 from gan_common._internal.private_names import can_skip_on_device
-from gan_common.training.step import Step
 
-ScheduleName = Literal["constant", "linear", "cosine"]
-"""The decays that `lr_schedule` offers."""
-Schedule = Callable[[Step], float]
-
-_DECAYS: dict[ScheduleName, Callable[[float], float]] = {
-    "constant": lambda progress: 1.0,
-    "linear": lambda progress: 1 - progress,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-}
-
-
-def lr_schedule(name: ScheduleName = "constant", warmup_steps: int = 0) -> Schedule:
-    """A `schedule` for a `Player`: a function from the step to a factor on its learning rates.
-
-    Args:
-        name: How the factor decays from 1 to 0 over `Step.horizon` steps. After those it keeps its last value.
-        warmup_steps: Over this many steps the factor is multiplied by a ramp from 0 to 1.
-    """
-    decay = _DECAYS[name]
-
-    def factor(step: Step) -> float:
-        warmup = min(step.number / warmup_steps, 1.0) if warmup_steps else 1.0
-        return warmup * decay((min(step.number, step.horizon) - 1) / step.horizon)
-
-    return factor
+_STEPS_BETWEEN_LOOKS = 10  # at the skips, for which the host has to wait
+_MOST_SKIPS_IN_A_ROW = 40  # fp16 may need 16 at the start, to halve its way down to a scale that fits
+_SMALLEST_LOSS_SCALE = 2**-10
 
 
 class Updater:
@@ -54,7 +29,7 @@ class Updater:
         self.scaler = torch.amp.GradScaler(device.type, enabled=fp16)
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.skipped_in_a_row = torch.zeros_like(self.skipped)
-        self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
+        self._network = network
         self._first_groups = copy.deepcopy(self._groups())
         self._max_norm = max_norm
         self._is_stepping = False
@@ -88,13 +63,27 @@ class Updater:
         self.skipped_in_a_row = torch.addcmul(skip, skip, self.skipped_in_a_row)  # one more, or back to 0
         return norm
 
+    def require_working(self, name: str, step: int) -> None:
+        if step % _STEPS_BETWEEN_LOOKS:
+            return
+        skips, scale = int(self.skipped_in_a_row), self.scaler.get_scale()
+        if skips < _MOST_SKIPS_IN_A_ROW and scale >= _SMALLEST_LOSS_SCALE:
+            return
+        cause = f"loss scale has collapsed to {scale:.0e}" if scale < 1 else f"last {skips} gradients were not finite"
+        wider = "bf16" if best_low_precision() == "bf16" else "no"
+        raise UserError(
+            f"Stopped at step {step}: {name}'s {cause}. No such update reached the weights.\n"
+            f"Try a lower learning rate or gradient clipping, or {words().mixed_precision} {wider} in place of fp16."
+        )
+
     def report(self) -> dict[str, float]:
         report = {"lr": float(self._latest_rate), "skipped": int(self.skipped)}
         return report | ({"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {})
 
     def state_dict(self) -> dict[str, Any]:
+        names = self._names()
         return {
-            "optimizer": {self._names[parameter]: state for parameter, state in self.optimizer.state.items()},
+            "optimizer": {names[parameter]: state for parameter, state in self.optimizer.state.items()},
             "param_groups": self._changes_to_groups(),
             "loss_scale": self.scaler.state_dict(),
             "skipped": self.skipped,
@@ -102,10 +91,11 @@ class Updater:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        names = self._names()
         by_index = {
             index: {key: _laid_out_like(parameter, value) for key, value in state["optimizer"][name].items()}
             for index, parameter in enumerate(self.parameters)
-            if (name := self._names[parameter]) in state["optimizer"]
+            if (name := names[parameter]) in state["optimizer"]
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": by_index})
         if changes := state.get("param_groups"):
@@ -136,6 +126,9 @@ class Updater:
         if not self._is_stepping and any(each.grad is not None for each in self.parameters):
             raise UserError("A player's optimizer steps by itself, at the end of its turn. Remove the step() call.")
 
+    def _names(self) -> dict[Tensor, str]:
+        return {parameter: name for name, parameter in self._network.named_parameters()}
+
     def _groups(self) -> list[dict[str, Any]]:
         return [{key: each for key, each in group.items() if key != "params"} for group in self.optimizer.param_groups]
 
@@ -149,6 +142,6 @@ class Updater:
 
 def _laid_out_like(parameter: Tensor, value: Any) -> Any:
     """Fused optimizers pair elements by their place in memory, so a channels-last weight needs channels-last state."""
-    if isinstance(value, Tensor) and value.shape == parameter.shape:
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
         return torch.empty_like(parameter).copy_(value)
-    return value
+    return value.clone() if isinstance(value, Tensor) else value  # or Adam would count its steps in the caller's state

@@ -1,22 +1,65 @@
-"""BatchNorm's running statistics, updated once in each of the player's own turns, from the whole global batch."""
+"""BatchNorm in groups, and its running statistics, which move once in each of the player's own turns."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.private_names import foreach_add_, foreach_mul_
-from gan_common.training.layers import GroupedBatchNorm, Moments
+from gan_common._internal.messages import UserError, words
+from gan_common._internal.precision import group_norm
+from gan_common._internal.private_names import (
+    BatchNorm,
+    as_own_base,
+    foreach_add_,
+    foreach_mul_,
+)
+
+Moments = tuple[Tensor, Tensor]  # means and variances, each groups x channels
+
+
+def is_grouped(layer: nn.Module) -> bool:
+    """Whether it is a BatchNorm that `layout_safe` has converted, which records its moments for `RunningStatistics`."""
+    return isinstance(layer, BatchNorm) and hasattr(layer, "recorded")
+
+
+def batch_norm_in_groups(
+    input: Tensor, rows: int, weight: Tensor | None, bias: Tensor | None, eps: float, running_mean: Tensor | None
+) -> tuple[Tensor, Moments | None]:
+    """Normalises each run of `rows` samples by itself. It measures their moments if there is a running mean."""
+    if rows * math.prod(input.shape[2:]) == 1:
+        raise UserError(
+            f"BatchNorm gets one value for each channel from a group of 1. Use a larger {words().group_size}."
+        )
+    is_loop_faster = input.is_mps or len(input) <= rows or (input.is_cpu and input.ndim > 2)
+    if len(input) % rows or (is_loop_faster and not torch.compiler.is_compiling()):
+        groups = input.split(rows) if len(input) > rows else [input]
+        moments = None if running_mean is None else running_mean.new_zeros(2, len(groups), input.shape[1]).unbind()
+        # A momentum of 1 writes the moments. A joint pass would take F.batch_norm for a call on all its groups.
+        outputs = [
+            torch.batch_norm(group, weight, bias, mean, variance, True, 1.0, eps, torch.backends.cudnn.enabled)
+            for group, mean, variance in zip(groups, *moments or [[None] * len(groups)] * 2, strict=True)
+        ]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0], (moments[0], moments[1]) if moments else None
+    # Each group as one tall sample, for a few kernels however many there are.
+    channels_last, channels = input.movedim(1, -1), input.shape[1]
+    tall = channels_last.reshape(len(input) // rows, -1, 1, channels).movedim(-1, 1)
+    output = group_norm(tall, channels, weight, bias, eps).movedim(1, -1).reshape(channels_last.shape).movedim(-1, 1)
+    # An in-place activation on a view has a costly backward pass. Nothing else reads this one's base.
+    output = output if torch.compiler.is_compiling() else as_own_base(output)
+    return output, None if running_mean is None else torch.var_mean(tall.detach(), (2, 3))[::-1]
+
 
 Measured = list[tuple[int, Moments]]  # for each call of a layer, with the layer's number
 
 
 class RunningStatistics:
     def __init__(self, network: nn.Module) -> None:
-        norms = [layer for layer in network.modules() if isinstance(layer, GroupedBatchNorm)]
+        norms: list[Any] = list(filter(is_grouped, network.modules()))
         self._layers = [layer for layer in norms if layer.running_mean is not None]
         self._measured: Measured = []
 

@@ -30,7 +30,8 @@ INTRODUCTION = """# The Python interface
 `make docs` writes this page from the docstrings. What it lists keeps working in later releases, and anything else may
 change. [Writing your own script](own-script.md) shows how the parts fit together.
 
-A script needs these twelve names, in about this order. The rest of the page is for looking things up.
+A [ported script](porting.md) needs only [`Players`](#players). One with a `Run` needs these twelve names,
+in about this order. The rest of the page is for looking things up.
 """
 FIRST_NAMES = {
     "run.RunSettings": "the dataclass that a script's settings extend",

@@ -30,8 +30,8 @@ def perceptron(inputs: int, outputs: int) -> nn.Module:
 
 
 netG, netD = perceptron(16, rows.shape[1]), perceptron(rows.shape[1], 1)
-optG = torch.optim.Adam(netG.parameters(), 2e-4, betas=(0.5, 0.9))
-optD = torch.optim.Adam(netD.parameters(), 2e-3, betas=(0.5, 0.9))
+optG = torch.optim.Adam(netG.parameters(), 1e-3, betas=(0.5, 0.9))
+optD = torch.optim.Adam(netD.parameters(), 1e-3, betas=(0.5, 0.9))
 
 
 def generate(count: int) -> Tensor:

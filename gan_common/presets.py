@@ -6,8 +6,10 @@ from typing import Any
 from gan_common import UserError, say
 from gan_common.data import ImageFacts
 from gan_common.run import Preset, stylegan2_sizes
+from gan_common.run.fine_tuning import saved_networks
+from gan_common.settings.command_line import flags_for
 
-__all__ = ["CGAN_PRESETS", "CIFAR10_PRESETS", "DCGAN_PRESETS", "fit_stylegan2", "preset_for_images"]
+__all__ = ["CGAN_PRESETS", "CIFAR10_PRESETS", "DCGAN_PRESETS", "fit_fine_tuning", "fit_stylegan2", "preset_for_images"]
 
 _LONG_RUN = {"architecture": "dcgan", "eval_every": 5000, "sample_every": 1000, "checkpoint_every": 2500}
 _CIFAR10 = {**_LONG_RUN, "data": "uoft-cs/cifar10", "eval_samples": 50_000}
@@ -43,6 +45,7 @@ _FOR_YOUR_IMAGES: dict[str, dict[str, Any]] = {
     "stylegan2": _STYLEGAN2,
     "dcgan": {"architecture": "dcgan"},  # the scripts' own defaults
 }
+_USUAL_PRESETS = {"hybrid": "photos", "dcgan": "dcgan"}  # for each architecture
 
 CIFAR10_PRESETS: dict[str, dict[str, Any]] = {
     # The DCGAN pair with the hinge loss and spectral norm of Miyato et al. 2018.
@@ -140,6 +143,43 @@ def fit_stylegan2(settings: Any, named: Preset | None, given: Collection[str]) -
         if side == 1024 and not of_the_file:
             values["width"] = 32  # as in the paper
     return Preset(named.name, values)
+
+
+def fit_fine_tuning(
+    settings: Any, named: Preset | None, given: Collection[str], presets: Mapping[str, Mapping[str, Any]]
+) -> Preset | None:
+    """With `--init-from`, take the file's architecture and sizes, and lower the rates that suit only a fresh start.
+
+    A preset that sets its own rates keeps them, as `photos` needs to. Flags win over all of this.
+
+    Args:
+        settings: The script's settings, with the flags and without a preset.
+        named: What `--preset` named, or None.
+        given: The names of the settings that flags gave.
+        presets: The script's presets.
+    """
+    if not settings.init_from or (named and named.settings.get("architecture") == "stylegan2"):
+        return named
+    sizes, its_preset = saved_networks(settings)
+    if named is None and "architecture" in given:
+        named = Preset("", {})
+    elif named is None:
+        if not sizes:
+            return None
+        name = its_preset if its_preset in presets else _USUAL_PRESETS.get(sizes["architecture"], "")
+        named = Preset(name, {setting: value for setting, value in presets.get(name, {}).items() if setting != "data"})
+        flips = " It flips images left to right: for writing, pass --no-flip." if named.settings.get("flip") else ""
+        if name:
+            say(f"--init-from holds {sizes['architecture']} networks, so this is --preset {name}.{flips}")
+    asked = settings.architecture if "architecture" in given else named.settings.get("architecture")
+    changes = sizes if asked in (None, sizes.get("architecture")) else {}
+    if not {"g_lr", "d_lr"} & {*named.settings, *given}:
+        # Adam starts with no memory, so its first steps move every weight by the full rate.
+        changes = changes | {"g_lr": settings.g_lr / 4, "d_lr": settings.d_lr / 4, "warmup_steps": 100}
+    usual = {name: named.settings.get(name, getattr(settings, name)) for name in changes}
+    if news := {name: value for name, value in changes.items() if name not in given and value != usual[name]}:
+        say(f"For fine-tuning it: {' '.join(flags_for(news)).replace('=', ' ')}")
+    return Preset(named.name, {**named.settings, **changes})
 
 
 def _require_the_files_sizes(sizes: dict[str, Any], asked: dict[str, Any]) -> None:

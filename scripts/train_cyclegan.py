@@ -56,6 +56,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 class Settings(FineTuneSettings, EvalSettings, CropSettings, RunSettings):
     """Train a CycleGAN."""
 
+    first_in_help = ("data_a", "data_b", "image_size")
+
     data_a: str = "flowers-sample"
     """The images of one kind: a folder, an archive, a parquet file or a Hub dataset id."""
     data_b: str | None = None

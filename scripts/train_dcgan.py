@@ -30,7 +30,7 @@ from gan_common.gan import (
 )
 from gan_common.losses import AdversarialLoss, LossName
 from gan_common.models import build_networks
-from gan_common.presets import DCGAN_PRESETS, fit_stylegan2, preset_for_images
+from gan_common.presets import DCGAN_PRESETS, fit_fine_tuning, fit_stylegan2, preset_for_images
 from gan_common.run import Count, Preset, Run, accelerator_options, fine_tune, parse_settings
 from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal
 
@@ -70,8 +70,8 @@ class Settings(LazyPenaltySettings, GANSettings):
     """Half-life, in images, of the average of G that is scored and exported; 0 for G itself."""
 
     def fit_preset(self, named: Preset | None, given: Collection[str]) -> Preset | None:
-        """A StyleGAN2 that --init-from names brings its own sizes."""
-        return fit_stylegan2(self, named, given)
+        """What --init-from names brings its own architecture and sizes."""
+        return fit_fine_tuning(self, fit_stylegan2(self, named, given), given, PRESETS)
 
     def auto_preset(self, given: Collection[str]) -> Preset | None:
         """With no --preset, the images pick one. In a copy whose own defaults should always hold, delete this."""

@@ -61,6 +61,8 @@ WARPS = {
 class Settings(FineTuneSettings, ShareSettings, DomainSettings, RunSettings):
     """Adapt a classifier from labelled sources to an unlabelled target. A preset changes these defaults."""
 
+    first_in_help = ("source", "target", "target_test")
+
     source: tuple[str, ...] = ()
     """One or more labelled sources. By default mnist-sample, and then the target is uci-digits-train."""
     target: str | None = None

@@ -47,6 +47,8 @@ SURE = 0.6  # the probability from which T's guess at a pixel is learned from
 class Settings(FineTuneSettings, SegmentationSettings, RunSettings):
     """Adapt a segmenter from a source that has masks to a target that has none."""
 
+    first_in_help = ("source", "source_masks", "target")
+
     method: Literal["source-only", "outputs", "entropy"] = "entropy"
     """What D looks at. source-only is the baseline: T learns nothing from the target, whatever the weights below."""
     adversarial_weight: float = 0.05

@@ -18,7 +18,7 @@ def layout(name, case="dcgan/defaults"):
 # What is broken, the file under gan_common/, the text to replace, its replacement, and the test that must fail.
 BREAKAGES = [
     ("1: the batch is per process", "run/batch_layout.py", "Layout(settings.batch_size, group, processes", "Layout(settings.batch_size * processes, group, processes", layout("2x1")),
-    ("1: schedules count processes", "training/updater.py", "min(step.number, step.horizon)", "min(step.number * step.layout.processes, step.horizon)", layout("2x1", "dcgan/clipped-cosine")),
+    ("1: schedules count processes", "training/schedules.py", "min(step.number, step.horizon)", "min(step.number * step.layout.processes, step.horizon)", layout("2x1", "dcgan/clipped-cosine")),
     ("2: no reshuffle between epochs", "training/streams.py", 'number, epoch, "order"', 'number, 0, "order"', layout("1x1")),
     ("2: D's updates reuse one draw", "training/step.py", "self._draws[name] += 1", "pass", layout("1x1", "dcgan/wasserstein-3-updates")),
     ("3: every process draws the same noise", "training/streams.py", "return values[self.layout.rows(len(values), self.groups)]", "return values[: len(values[self.layout.rows(len(values))])]", layout("2x1")),
@@ -38,7 +38,7 @@ BREAKAGES = [
     ("8: losses stay in half precision", "losses.py", "values.to(torch.promote_types(values.dtype, torch.float32))", "values", "test_losses.py"),
     ("9: images are decoded every time", "data/cache.py", "if entry is None or (", "if True or (", "test_data_cache.py::test_images_are_decoded_once_for_each_preprocessing"),
     ("9: the host decides on a skip", "training/updater.py", "can_skip_on_device(self.optimizer)", "False", "test_turns.py"),
-    ("exact: sums follow the layout", "training/sums.py", "        if not self._layout.is_exact:\n            self._tree.collapse()", "        self._tree.collapse()", "test_exact.py::test_three_processes_give_the_same_bits"),
+    ("exact: sums follow the layout", "run/batch_layout.py", "grouping.kind_of_sum = ExactSum", "pass", "test_exact.py::test_three_processes_give_the_same_bits"),
     ("exact: threads are left alone", "run/launch.py", "    if exact:\n", "    if False:\n", "test_exact.py::test_threads_are_pinned_until_a_run_that_is_not_exact"),
 ]  # fmt: skip
 

@@ -222,7 +222,7 @@ def test_an_own_dataset_may_have_text_a_collate_function_and_a_sampler(collate_f
         ]
 
     values, names = served(Layout(12, 2))
-    assert len(values) == len(names) == 12 and 1 < len(set(names)) and min(names) >= "row 5"
+    assert len(values) == len(names) == 12 and len(set(names)) > 1 and min(names) >= "row 5"
     assert served(*(Layout(12, 2, 2, rank, 2) for rank in (0, 1))) == [values, names]
     assert served(Layout(12, 2, is_exact=True)) == [values, names]
 

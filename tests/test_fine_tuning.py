@@ -1,6 +1,7 @@
 """--init-from and --freeze. With learning rates of 0, the weights after a step are the ones that were loaded."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,8 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.models import DCGANDiscriminator, DCGANGenerator, R3GANGenerator
-from support import QUIET, TINY, assert_identical, exported, last_checkpoint, train, write_images
+from gan_common.storage.checkpoints import load_checkpoint
+from support import QUIET, TINY, assert_identical, config, exported, last_checkpoint, metrics, train, write_images
 
 STILL = f"{TINY} {QUIET} --g-lr 0 --d-lr 0 --steps 1 --seed 9 --output-dir tuned"
 
@@ -113,17 +115,46 @@ def test_sizes_at_which_most_of_a_network_would_start_fresh_are_refused(first, s
     ("source", "advice"),
     [
         ("first", "--preset dcgan --width 8"),
-        ("first/export", "--architecture dcgan --width 8 --g-norm None --latent-dim 100"),
+        ("first/export", "--architecture dcgan --image-size 32 --width 8 --g-norm None --latent-dim 100"),
     ],
 )
 def test_the_flags_that_a_refusal_gives_make_everything_fit(source, advice, pictures, capsys):
     flags = f"{QUIET} --data {pictures} --channels 3 --batch-size 8 --steps 1"
     train(train_dcgan, f"{flags} --preset dcgan --width 8 --output-dir first")
     with pytest.raises(UserError, match=f"Pass {advice} in place") as refusal:
-        train(train_dcgan, f"{flags} --init-from {source}")
+        train(train_dcgan, f"{flags} --init-from {source} --preset photos")
     assert "-lr" not in str(refusal.value) and "_lr" not in str(refusal.value)
     train(train_dcgan, f"{flags} --init-from {source} {advice}")
     assert "G: loaded 10 of 10 tensors" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("first", "source", "expected"),
+    [
+        ("--preset dcgan --width 8 --latent-dim 7", "first", {"architecture": "dcgan", "width": 8, "g_lr": 1e-3}),
+        ("--architecture sngan --width 4", "first/export", {"architecture": "sngan", "width": 4, "warmup_steps": 100}),
+        ("--preset photos --width 4 --image-size 32 48", "first/export", {"loss": "hinge", "g_lr": 2e-3}),
+    ],
+)
+def test_our_own_files_bring_their_networks(first, source, expected, pictures, capsys):
+    flags = f"{QUIET} --data {pictures} --batch-size 8 --steps 1"
+    train(train_dcgan, f"{flags} {first} --output-dir first")
+    train(train_dcgan, f"{flags} --init-from {source} --output-dir tuned")
+    assert re.search(r"G: loaded (\d+) of \1 tensors", capsys.readouterr().out)
+    assert expected.items() <= config("tuned")["recipe"].items()
+
+
+@pytest.mark.parametrize("files", ["netG.pth netD.pth", "netD.pth netG.pth"])
+def test_files_of_pytorchs_example_bring_their_sizes_and_get_gentle_rates(files, pictures, capsys):
+    torch.save(DCGANGenerator(64, 3, 4, 12).state_dict(), "netG.pth")
+    torch.save(DCGANDiscriminator(64, 3, 4).state_dict(), "netD.pth")
+    flags = f"{QUIET} --data {pictures} --batch-size 8 --log-every 1 --init-from {files} --output-dir tuned"
+    train(train_dcgan, f"{flags} --steps 1")
+    said = capsys.readouterr().out
+    assert "--image-size 64 --width 4 --latent-dim 12" in said and "fresh" not in said
+    Path("netG.pth").unlink()
+    train(train_dcgan, f"{flags} --steps 2")
+    assert [row["train/g_lr"] for row in metrics("tuned")] == pytest.approx([1e-5, 2e-5])
 
 
 def test_a_bare_state_dict_of_another_size_is_refused_with_both_shapes(pair, pictures):
@@ -131,7 +162,7 @@ def test_a_bare_state_dict_of_another_size_is_refused_with_both_shapes(pair, pic
     with pytest.raises(
         UserError, match=r"Most of G .* main.0.weight is \(8, 32, 4, 4\) there and \(8, 16, 4, 4\) here"
     ):
-        train(train_dcgan, f"{STILL} --data {pictures} --init-from theirs.pt")
+        train(train_dcgan, f"{STILL} --data {pictures} --init-from theirs.pt --image-size 32")
 
 
 @pytest.mark.parametrize(("change", "fresh"), [("--latent-dim 5", "main.0.weight"), ("--channels 1", "main.9.weight")])
@@ -160,6 +191,24 @@ def test_a_second_generator_never_goes_to_the_discriminator_and_a_lost_spectral_
     torch.save(DCGANGenerator(32, 3, 4, 8, spectral_norm=True).state_dict(), "normed.pt")
     train(train_dcgan, f"{STILL} --data {pictures} --init-from normed.pt --output-dir other")
     assert "saved with spectral norm" in capsys.readouterr().out
+
+
+def test_checkpoints_store_what_never_changes_once(pictures):
+    flags = f"{TINY} {QUIET} --data {pictures} --width 64 --freeze G.main.[0-7] D.main.[0-6] --checkpoint-every 1"
+    train(train_dcgan, f"{flags} --output-dir whole")
+    for steps in (2, 4):
+        train(train_dcgan, f"{flags} --steps {steps} --output-dir resumed")
+    assert_identical(exported("resumed"), exported("whole"))
+    (shared,), last = Path("resumed/checkpoints").glob("unchanged-*"), max(Path("resumed/checkpoints").glob("step-*"))
+    frozen = 4 * sum(each.numel() for each in exported("whole").values())
+    assert last.stat().st_size < frozen / 5 and shared.stat().st_size < 2 * frozen
+    train(train_dcgan, f"{STILL} --data {pictures} --width 64 --init-from {last} --checkpoint-every 0")
+    assert torch.equal(exported("tuned")["main.3.weight"], exported("whole")["main.3.weight"])
+    with pytest.raises(UserError, match=f"needs {shared.name}"):
+        load_checkpoint(Path(shutil.copy(last, ".")))
+    shared.write_bytes(shared.read_bytes()[:-4] + b"oops")
+    with pytest.raises(ValueError, match="digest"):
+        load_checkpoint(last)
 
 
 def test_frozen_layers_stay_and_the_run_continues_without_its_source(pictures):

@@ -44,20 +44,21 @@ def test_a_template_never_replaces_a_file():
 
 
 @pytest.mark.parametrize("name", sorted(each.stem for each in ROOT.glob("scripts/train_*.py")))
-def test_each_script_is_a_template_whose_help_is_grouped_and_describes_every_flag(name, capsys, monkeypatch):
+def test_each_script_is_a_template_whose_help_is_grouped_and_describes_every_flag(name, capsys):
     copy_script.main(name)
     assert Path(f"{name}.py").read_bytes() == (ROOT / "scripts" / f"{name}.py").read_bytes()
     script = importlib.import_module(name)
-    monkeypatch.setenv("COLUMNS", "80")
     with pytest.raises(SystemExit):
-        parse_settings(script.Settings, args=["--help"])
-    text = " ".join(capsys.readouterr().out.replace("│", "").split())
-    for name in [each.name for each in fields(script.Settings)] + ["preset", "config"]:
-        assert re.search(rf" --{name.replace('_', '-')}[ ,]((?!\(default).)*\. \(default", text), name
-    _, *parts = re.split(r"(\w+) options [-─]{3}", text)
-    groups = dict(zip(parts[::2], parts[1::2], strict=True))
-    assert "--wandb-tags" in groups["wandb"] and "--compile" in groups["computing"]
-    assert f"(default: {script.Settings.steps})" in groups["length"]
+        parse_settings(script.Settings, script.__dict__.get("PRESETS"), args=["--help"])
+    text = capsys.readouterr().out
+    entries = dict(re.findall(r"^  --([\w-]+)(.*(?:\n {4,}.*)*)", text, re.M))
+    for name in [each.name for each in fields(script.Settings)] + ["config"]:
+        assert re.search(r"\w\)?\.( \(default.*)?$", " ".join(entries[name.replace("_", "-")].split())), name
+    first_screen = "\n".join(text.splitlines()[:30])
+    for name in (script.Settings.first_in_help[0], "batch_size", "accumulation_steps", "mixed_precision", "wandb"):
+        assert f"\n  --{name.replace('_', '-')} " in first_screen
+    assert f"(default: {script.Settings.steps})" in " ".join(entries["steps"].split())
+    assert "--compile" in text.partition("Memory and speed:")[2].partition("\n\n")[0]
 
 
 def test_help_imports_nothing_slow_that_it_can_do_without():

@@ -1,6 +1,7 @@
 """The command line, presets and --config."""
 
 import json
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.models import build_networks
-from gan_common.run import accelerator_options, parse_settings
+from gan_common.run import RunSettings, accelerator_options, parse_settings
 from support import QUIET, TINY, assert_identical, config, exported, train
+from toy import toy
 
 
 def parse(*args):
@@ -24,6 +26,19 @@ def test_help_gives_the_flags_that_a_preset_stands_for(name, capsys):
         parse("--help")
     flags = capsys.readouterr().out.split(f"--preset {name} stands for:")[1].partition("--preset")[0]
     assert flags.split() and parse(*flags.split()) == parse("--preset", name)
+
+
+@pytest.mark.parametrize("name", ["config", "preset", "help"])
+@pytest.mark.parametrize("flags", [[], ["--help"]])
+def test_a_setting_with_a_reserved_name_is_refused(name, flags):
+    schema = make_dataclass("Mine", [(name, str, "mine.json")], bases=(RunSettings,), kw_only=True)
+    with pytest.raises(UserError, match=f"Mine has a setting called {name}, .* such as model_{name}"):
+        parse_settings(schema, args=flags)
+
+
+def test_accumulation_that_the_groups_do_not_allow_names_the_group_that_would(capsys):
+    next(toy(batch_size=16, norm_group=8, accumulation_steps=8).batches())
+    assert "--norm-group 2 allows that many" in capsys.readouterr().out
 
 
 def test_flags_work_as_sweeps_write_them():

@@ -57,9 +57,11 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = (), step
             say(f"  {name:<22}{result.largest:<10.1e}{outcome}")
         if not (base.notes()["has_a_run"] or results[RESUMED].agrees):  # its own checkpoints may well hold the rest
             resumed = results.pop(RESUMED)
+            last_line = (resumed.failure or "").rpartition("\n")[2]
+            how = f"ends with {last_line}" if resumed.failure else f"differs in {some_of(resumed.names)}"
             say(
-                "\nNot checked: your own checkpoints. Resumed from players.state_dict() alone, the run differs in "
-                f"{some_of(resumed.names) or resumed.failure}.\nSo the script has more state, such as a scheduler or "
+                "\nNot checked: your own checkpoints. Resumed from players.state_dict() alone, the run "
+                f"{how}.\nSo the script has more state, such as a scheduler or "
                 "a counter. Save that too, or give it to players.track(), or derive it from players.step."
             )
         say(verdict(results, base))

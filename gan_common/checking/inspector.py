@@ -71,6 +71,7 @@ class Inspector:
         self._folder, self._rank, self._settings, self._journal = folder, rank, settings, journal
         self._notes: dict[str, Any] = {"has_a_run": False, "turned_off": [], "is_exact": False}
         self._turns: Turns | None = None  # from the first step on
+        self._has_read = False  # a loader
         self._intervals: set[int] = set()
         self._in_the_first_step = ExitStack()  # enough to find a layer, and later steps differ everywhere
         self._precision = _PrecisionWatch()
@@ -131,7 +132,8 @@ class Inspector:
     def _watched_batches(self, players: Players, *loaders: Iterable[Any]) -> Iterator[Batch]:
         """Does for players what a run does by itself: it resumes, saves after each step, and ends."""
         run_folder = Path(self._settings["output_dir"])
-        if self._turns is None:
+        if not self._has_read:
+            self._has_read = True
             if players.step:
                 raise UserError("The script continues from a checkpoint. Check it with flags that start a new run.")
             if state := load_newest_checkpoint(run_folder / "checkpoints")[1]:

@@ -70,15 +70,7 @@ def choose_layout(
         f"{', exact' if layout.is_exact else ''}; "
         f"this one takes {sizes}{' + ...' if len(layout.micro_batches) > 16 else ''}."
     )
-    if len(layout.micro_batches) < settings.accumulation_steps and not layout.is_exact:
-        fitting = [
-            size for size in divisors(layout.batch_size) if size * _shares(settings, accelerator) <= layout.batch_size
-        ]
-        smaller = f" --norm-group {fitting[-1]} allows that many, and is another recipe." if fitting else ""
-        say(
-            f"That is fewer than --accumulation-steps {settings.accumulation_steps}, because a group of "
-            f"{group} can't be split. The run is the same.{smaller}"
-        )
+    layout.say_if_accumulation_is_limited()
     return layout
 
 

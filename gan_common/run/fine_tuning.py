@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,26 @@ def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> 
     if any(key.endswith("D.last_convolution.weight") for key in saved.tensors):  # D has learnt what its groups show
         sizes |= {name: saved.settings[name] for name in ("norm_group", "batch_size") if name in saved.settings}
     return sizes | {"clamp": clamp or 0.0}
+
+
+def saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
+    """The settings that build the networks of `--init-from`, as far as they are known, and the preset of their run."""
+    saved = _read(settings, for_our_stylegan2=False)
+    if "architecture" in saved.settings:
+        sizes = {name: saved.settings[name] for name in _SHAPING if name in saved.settings and hasattr(settings, name)}
+        return sizes, (saved.preset or {}).get("name", "")
+    return _dcgan_sizes(saved.tensors), ""
+
+
+def _dcgan_sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Of a generator like that of PyTorch's example: transposed 4 x 4 convolutions in `main`, three layers apart."""
+    for first in [key for key in tensors if f".{key}".endswith(".main.0.weight")]:
+        keys = (f"{first.removesuffix('0.weight')}{number}.weight" for number in count(0, 3))
+        shapes = [tensors[key].shape for key in takewhile(tensors.__contains__, keys)]
+        if len(shapes) >= 4 and all(shape[2:] == (4, 4) for shape in shapes):
+            sizes = {"image_size": 2 * 2 ** len(shapes), "width": shapes[-1][0], "latent_dim": shapes[0][0]}
+            return {"architecture": "dcgan", **sizes}
+    return {}
 
 
 def _read(settings: FineTuneSettings, *, for_our_stylegan2: bool) -> SavedWeights:

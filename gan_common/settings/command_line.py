@@ -1,31 +1,30 @@
 """From the command line to settings. Later wins: defaults, then --preset, then --config, then flags."""
 
-import copy
-import inspect
 import io
 import json
 import re
 import shlex
 import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, suppress
-from dataclasses import field, fields, is_dataclass, make_dataclass
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from gan_common._internal.files import read_json_object
 from gan_common._internal.messages import UserError, say, warn, with_origins
 from gan_common._internal.notebook import is_in_a_cell
 from gan_common.settings.fields import Preset, RunSettings, check_values, flag, split_settings, with_role
+from gan_common.settings.help import help_text
 from gan_common.storage.folder import CONFIG_KEYS, RunFolder, read_config
 from gan_common.storage.migrations import options_that_stay, preset_of_an_early_run
 
 Settings = TypeVar("Settings", bound=RunSettings)
 Presets = Mapping[str, Mapping[str, Any]]
 
+_RESERVED = ("config", "preset", "help")
 _PRESET, _ORIGINS = "parsed with preset", "origins of values"  # beside the fields, under names that no field can have
 
 
@@ -49,8 +48,14 @@ def parse_settings(
     presets, kinds = presets or {}, get_type_hints(schema)
     own_arguments = [] if is_in_a_cell() else sys.argv[1:]
     arguments = own_arguments if args is None else args
+    if reserved := [setting.name for setting in fields(schema) if setting.name in _RESERVED]:
+        raise UserError(
+            f"{schema.__name__} has a setting called {reserved[0]}, but every script has a {flag(reserved[0])} "
+            f"already. Give yours another name, such as model_{reserved[0]}."
+        )
     if "--help" in arguments or "-h" in arguments:
-        _exit_with_help(schema, presets)
+        say(help_text(schema, {name: " ".join(flags_for(changes)) for name, changes in presets.items()}))
+        sys.exit(0)
 
     typed = _spelt_for_tyro(_without_a_logged_config(arguments), kinds)
     _refuse_lost_values(typed, schema, kinds)
@@ -188,53 +193,6 @@ def _settings_from(parsed: Any, schema: type[Settings]) -> Settings:
     settings = schema(**{each.name: getattr(parsed, each.name) for each in fields(schema)})
     check_values(settings)
     return settings
-
-
-def _exit_with_help(schema: type[RunSettings], presets: Presets) -> None:
-    """tyro's help, with a group for each class that declares settings."""
-    import tyro
-    from docstring_parser import parse_from_object
-
-    about_presets = f"Start from a named recipe: {', '.join(presets) or 'there are none'}."
-    if schema.auto_preset is not RunSettings.auto_preset:
-        about_presets += " The default, auto, picks one for the data."
-    about_config = "Start from the settings in a run's config.json, or in any JSON file."
-    parts: list[Any] = [
-        (name, Annotated[str | None, tyro.conf.arg(help=about)], None)
-        for name, about in {"preset": about_presets, "config": about_config}.items()
-    ]
-    owners = [each for each in schema.__mro__ if is_dataclass(each)]
-    # A setting that a script declares again stays in its first group, with the script's words and default.
-    owner_of = {name: owner for owner in owners for name in inspect.get_annotations(owner)}
-    helps = {each.arg_name: each.description for owner in owners[::-1] for each in parse_from_object(owner).params}
-    kinds = get_type_hints(schema)
-    for owner in owners:
-        flags: list[Any] = [
-            (
-                each.name,
-                Annotated[kinds[each.name], tyro.conf.arg(help=_one_line(helps.get(each.name)))],
-                copy.copy(each),
-            )
-            for each in fields(schema)
-            if owner_of[each.name] is owner
-        ]
-        if flags:
-            title = re.sub("(?<=.)Settings$", "", owner.__name__).strip("_").lower()
-            group = make_dataclass(title, flags, kw_only=True, namespace={"__doc__": _one_line(owner.__doc__)})
-            parts.append((f"{title}_" if any(title == name for name, *_ in parts) else title, group))
-    try:
-        command = make_dataclass("Command", parts, kw_only=True)
-        tyro.cli(command, args=["--help"], description=_one_line(schema.__doc__), config=(tyro.conf.OmitArgPrefixes,))
-    except SystemExit:
-        for name, changes in presets.items():
-            text = f"--preset {name} stands for: {' '.join(flags_for(changes))}"
-            say(textwrap.fill(text, subsequent_indent="    ", break_on_hyphens=False))
-        raise
-
-
-def _one_line(docstring: str | None) -> str:
-    """Its first paragraph."""
-    return " ".join((docstring or "").split("\n\n")[0].split())
 
 
 def _saved_settings(path: str, kinds: dict[str, Any]) -> dict[str, Any]:

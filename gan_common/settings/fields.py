@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from inspect import formatannotation
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args, get_type_hints
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class _Length:
     seed: int = 0
     """Decides the initial weights, the data order and all noise."""
     norm_group: Count = 8
-    """Samples that BatchNorm and a loss see together. The batch is dealt out in whole groups."""
+    """Samples that BatchNorm and a loss see together. The batch is dealt out in such groups."""
 
 
 @dataclass(kw_only=True)
@@ -127,6 +127,9 @@ class WandbSettings:
 @dataclass(kw_only=True)
 class RunSettings(WandbSettings, _Keeping, _Computing, _Length):
     """Subclass this in a script. A setting that the script adds is part of the recipe, unless it is an `option`."""
+
+    first_in_help: ClassVar[tuple[str, ...]] = ("data", "image_size")
+    """The script's own settings that `--help` begins with."""
 
     def fit_preset(self, named: Preset | None, given: Collection[str]) -> Preset | None:
         """The preset for a new run, from the one that `--preset` named. Override it to add what a file decides.

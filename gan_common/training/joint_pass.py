@@ -5,6 +5,7 @@ Nothing here has to be complete. A function that it does not know gives another 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,8 +74,13 @@ class JointPass(TorchFunctionMode):
             ones = torch.ones_like(args[0][: _rows_of_a_group(len(args[0]), count)])
             mask = torch.cat(self._draw(context, lambda _: function(ones, kwargs["p"])))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
-        if args and isinstance(args[0], Tensor):
-            drawn = self._draw(context, lambda group: function(*_part_of(args, group, count), **kwargs))
+        if tensors := [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]:
+
+            def for_one(group: int) -> Tensor:
+                part = partial(_part_of, like=tensors[0], group=group, groups=count)
+                return function(*map(part, args), **{name: part(value) for name, value in kwargs.items()})
+
+            drawn = self._draw(context, for_one)
             return args[0] if function in _FILLS else torch.cat(drawn)
         args, size = _without_the_size(args, kwargs)
         kwargs = kwargs | {"size": (_rows_of_a_group(size[0] if size else 1, count), *size[1:])}
@@ -125,15 +131,11 @@ def _rows_of_a_group(rows: int, groups: int) -> int:
     return rows // groups
 
 
-def _part_of(args: Sequence[Any], group: int, groups: int) -> list[Any]:
-    """One group's rows of the first argument, and of any other that has as many."""
-    rows, whole = _rows_of_a_group(len(args[0]), groups), (args[0].ndim, args[0].shape[:1])
-    return [
-        each.narrow(0, group * rows, rows)
-        if isinstance(each, Tensor) and (each.ndim, each.shape[:1]) == whole
-        else each
-        for each in args
-    ]
+def _part_of(value: Any, like: Tensor, group: int, groups: int) -> Any:
+    """One group's rows of an argument that has as many as the first tensor."""
+    rows = _rows_of_a_group(len(like), groups)
+    is_alike = isinstance(value, Tensor) and (value.ndim, value.shape[:1]) == (like.ndim, like.shape[:1])
+    return value.narrow(0, group * rows, rows) if is_alike else value
 
 
 def _without_the_size(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], Sequence[int]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from gan_common._internal.messages import UserError, words
+from gan_common._internal.messages import UserError, say, words
 from gan_common._internal.precision import best_low_precision
 
 
@@ -82,6 +82,16 @@ class Layout:
 
     def _edge(self, group: int) -> int:
         return group * self.group_size if group < self.groups else self.batch_size
+
+    def say_if_accumulation_is_limited(self) -> None:
+        if len(self.share) < self.accumulation_steps and not self.is_exact:
+            shares = self.processes * self.accumulation_steps
+            sizes = [size for size in divisors(self.batch_size) if size * shares <= self.batch_size]
+            smaller = f" {words().group_size} {sizes[-1]} allows that many, and is another recipe." if sizes else ""
+            say(
+                f"The batch is split into fewer parts than {words().accumulation_steps} {self.accumulation_steps}, "
+                f"because a group of {self.group_size} can't be split. The run is the same.{smaller}"
+            )
 
     def memory_advice(self, parts: list[range]) -> str:
         if (at_once := max(map(len, parts))) > 1:

@@ -137,6 +137,7 @@ class Players:
         for shares in zip(*epochs, strict=False):
             if not self.step:
                 shares[0].layout.require_a_group_for_each_process()
+                shares[0].layout.say_if_accumulation_is_limited()
             turns.begin_step(self.step + 1, self.seed)
             self._handed_out += 1
             self._batch = LoadedBatch(turns.grouping, (self.seed, self.step, 1), shares)

@@ -92,10 +92,12 @@ def require_repeated(what: str, first: Any, second: Any) -> None:
 
 
 def _are_close(first: Any, second: Any) -> bool:
+    if isinstance(first, int | str):
+        return bool(first == second)
     try:
         torch.testing.assert_close(first, second, equal_nan=True)
     except TypeError:  # no numbers. An object that can't be compared gets the benefit of the doubt
-        return not isinstance(first, str) or first == second
+        return True
     except AssertionError:
         return False
     return True

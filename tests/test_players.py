@@ -175,6 +175,11 @@ def test_micro_batches_have_the_loaders_structure():
     assert [each.tolist() for each in kept] == [[2, 3, 4, 5], [6, 7]]
 
 
+def test_a_new_generator_is_a_loader_too():
+    (micro,) = handed_out((torch.rand(4, 3) for _ in range(1)), steps=1)
+    assert torch.equal(micro, *handed_out((torch.rand(4, 3) for _ in range(1)), steps=1)) and micro.shape == (4, 3)
+
+
 def test_time_first_sequences_are_refused_unless_nothing_is_cut():
     loader = DataLoader([torch.ones(length) for length in (6, 2, 3, 4)], 4, collate_fn=pad_sequence)
     with pytest.raises(UserError, match="batch_first=True"):
@@ -252,6 +257,20 @@ def goes_backward_itself(players, player):
         player(micro).mean().backward()
 
 
+def keeps_a_backward_of_its_own(players, player):
+    for micro in player.turn(next(players.batches(rows()))):
+        player(micro).mean().backward()
+        player.backward(player(-micro).mean())
+
+
+def resumes_in_other_batches(players, player):
+    for batch in players.batches(rows(16)):
+        batch.turns += 1
+        break
+    players.load_state_dict(players.state_dict())
+    next(players.batches(rows(16, 4)))
+
+
 def differentiates_a_frozen_output(players, player):
     for micro in player.turn(next(players.batches(rows()))):
         torch.autograd.grad(player(micro).sum(), micro)
@@ -279,12 +298,15 @@ def diverges(players, player):
         (leaves_a_turn, "ended after 1 of 2 micro-batches"),
         (goes_backward_itself, "not the loss's own"),
         (differentiates_a_frozen_output, r"requires_grad_\(\) on a penalty's input"),
+        (keeps_a_backward_of_its_own, "own backward"),
+        (resumes_in_other_batches, r"in batches of \[8\]"),
+        (lambda players, _: players.load_state_dict(one_player(group_size=4)[0].state_dict()), "group_size=4"),
         (saves_in_a_turn, "inside a turn"),
         (loads_too_early, "average 1 of Linear, which the players lack"),
         (diverges, "last 40 gradients were not finite"),
         (lambda players, player: players.load_state_dict(player.network.state_dict()), "not what players.state_dict"),
         (lambda players, player: player.turn(next(iter(rows()))), r"players.batches\(loader\)"),
-        (lambda players, _: [real for real, _ in players.batches(rows())], "Unpack it there"),
+        (lambda players, _: [real for real, _ in players.batches(rows())], "Unpack it in a turn"),
         (
             lambda players, _: list(players.batches(players.accelerator.prepare(rows()))),
             "Leave out accelerator.prepare",
@@ -330,7 +352,7 @@ def test_code_that_fails_on_one_group_is_explained_beside_its_error(capsys):
     with pytest.raises(RuntimeError):
         for micro in player.turn(next(players.batches(rows()))):
             player.backward(player(micro).view(-1, 4).mean())
-    assert "fails on one group of 2 samples" in capsys.readouterr().err
+    assert "ended on one group of 2 samples" in capsys.readouterr().err
     assert players.state_dict()["step"] == 1
 
 

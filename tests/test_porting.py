@@ -67,6 +67,7 @@ small, large = (DataLoader(TensorDataset(training[: 2 * size]), size, shuffle=Tr
     os.makedirs(f"pictures/{epoch}-{accelerator.process_index}")
     with open("log.txt", "w") as log:
         log.write("trial")
+    accelerator.save_model(netG, "model")
     if accelerator.is_main_process:
         torch.save(netG, "best.pt")
         if os.path.exists("old"):
@@ -77,7 +78,7 @@ small, large = (DataLoader(TensorDataset(training[: 2 * size]), size, shuffle=Tr
     steps = "".join(f"    {line}" for line in side_by_side.splitlines(True))
     loop = saving.replace("    for batch in players.batches(loader):\n        ...\n", steps) + messes[1:]
     script = ported("for _ in range(args.epochs):", f"{setting}{loop}for _ in range(0):")
-    files = {"log.txt": "mine", "best.pt": "weights", "old/model.pt": "older"}
+    files = {"log.txt": "mine", "best.pt": "weights", "old/model.pt": "older", "model/model.safetensors": "trained"}
     for name, content in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(content)

@@ -60,9 +60,9 @@ def check_layout(script: str | os.PathLike[str], flags: Sequence[str] = (), step
             last_line = (resumed.failure or "").rpartition("\n")[2]
             how = f"ends with {last_line}" if resumed.failure else f"differs in {some_of(resumed.names)}"
             say(
-                "\nNot checked: your own checkpoints. Resumed from players.state_dict() alone, the run "
-                f"{how}.\nSo the script has more state, such as a scheduler or "
-                "a counter. Save that too, or give it to players.track(), or derive it from players.step."
+                f"\nNot checked: your own checkpoints. Resumed from players.state_dict() alone, the run {how}.\n"
+                "So the script has more state: a scheduler, a counter, an iterator, or a draw above the loop over "
+                "batches. Save that too, or give it to players.track(), or derive it from players.step."
             )
         say(verdict(results, base))
     return all(result.agrees for result in results.values())

@@ -184,6 +184,8 @@ def verdict(results: dict[str, Comparison], base: Trial) -> str:
         verdict = "The layouts agree as far as the check reached" if gaps else "Every layout gives the same run"
         lines.append(f"{verdict}, bit for bit." if base.is_exact else f"{verdict}.")
     lines += [f"\nNot reached: {gap}" for gap in gaps]
+    if notes["epochs_ended"] == 0:
+        lines.append("\nNo epoch ended in these steps. To check that too, pass more --steps before the script's name.")
     if notes["turned_off"]:
         lines.append(f"\nThe check runs with {' and '.join(f'{flag(name)} 0' for name in notes['turned_off'])}.")
     return "\n".join(lines)

@@ -71,6 +71,7 @@ class Inspector:
         self._folder, self._rank, self._settings, self._journal = folder, rank, settings, journal
         self._notes: dict[str, Any] = {"has_a_run": False, "turned_off": [], "is_exact": False}
         self._turns: Turns | None = None  # from the first step on
+        self._epochs_ended: int | None = None  # a run has none
         self._has_read = False  # a loader
         self._intervals: set[int] = set()
         self._in_the_first_step = ExitStack()  # enough to find a layer, and later steps differ everywhere
@@ -117,6 +118,7 @@ class Inspector:
         self._intervals |= turns.step.intervals if turns.step else set()
         self._notes |= {
             "left_the_dtype": self._precision.has_seen_narrower,
+            "epochs_ended": self._epochs_ended,
             "reason": turns.grouping.reason,
             "intervals": sorted(self._intervals),
             "idle_players": sorted(turns.networks.keys() - set(turns.has_played)),
@@ -135,7 +137,7 @@ class Inspector:
         if not self._has_read:
             self._has_read = True
             if players.step:
-                raise UserError("The script continues from a checkpoint. Check it with flags that start a new run.")
+                raise UserError("The script continues from a checkpoint. Move that away, or give it a new folder.")
             if state := load_newest_checkpoint(run_folder / "checkpoints")[1]:
                 players.load_state_dict(state.pop(_PLACE) | {"tracked": state})
         for batch in Players.batches(players, *loaders):
@@ -144,7 +146,7 @@ class Inspector:
             try:
                 yield batch
             finally:  # also when the script leaves its loop
-                state = players.state_dict()
+                state, self._epochs_ended = players.state_dict(), players.epoch
                 if self._rank == 0:
                     save_checkpoint(run_folder / "checkpoints", players.step, state.pop("tracked") | {_PLACE: state})
                 self.on_checkpoint(players.step, run_folder)

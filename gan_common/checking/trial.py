@@ -17,6 +17,7 @@ import psutil
 import torch
 from accelerate.utils import set_seed
 
+from gan_common._internal.messages import UserError
 from gan_common.checking.inspector import Inspector
 from gan_common.checking.undoing import Journal
 from gan_common.run.loop import hooks
@@ -108,6 +109,8 @@ class Trial:
         sys.path.insert(0, str(script.resolve().parent))
         try:
             runpy.run_path(str(script), run_name="__main__")
+        except UserError as error:
+            sys.exit(f"Error: {error}")
         finally:  # a pool that the script started would be waited for, and the script's own `atexit` never runs here
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):

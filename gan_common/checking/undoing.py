@@ -14,6 +14,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -37,7 +38,8 @@ class Journal:
         self.is_on = True
         sys.addaudithook(self._on_event)
         torch.save = self._noting_the_second_argument(torch.save)
-        safetensors.torch.save_file = self._noting_the_second_argument(safetensors.torch.save_file)
+        for module in (safetensors.torch, safetensors.numpy):  # Accelerate has imported their `save_file` already
+            vars(module)["serialize_file"] = self._noting_the_second_argument(module.serialize_file)
 
     def undo(self) -> None:
         """In the checking process, once the script has ended."""

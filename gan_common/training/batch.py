@@ -33,8 +33,8 @@ class Batch(ABC):
     def __len__(self) -> int:
         return self.layout.batch_size
 
-    def __iter__(self) -> Iterator[Any]:
-        raise UserError("A batch is handed out in a turn. Unpack it there: `for images, labels in D.turn(batch):`.")
+    def __getitem__(self, key: Any) -> Any:
+        raise UserError("A batch has only its len(). Unpack it in a turn: `for images, labels in D.turn(batch):`.")
 
     def mean(self, per_sample: PerSample) -> Tensor:
         """The mean over the global batch.

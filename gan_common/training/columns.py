@@ -49,7 +49,7 @@ def cannot_cut(value: Any, rows: int) -> UserError:
     return UserError(
         f"A batch of {rows} samples holds a {type(value).__name__}{shape}, which can't be cut into groups.\n"
         "Keep the samples on the first axis, as pad_sequence does with batch_first=True, and pack or transpose them "
-        "in the loop. Give loaders of different batch sizes to players.batches() side by side, without zip()."
+        "in the loop."
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from functools import partial
+from inspect import GEN_CREATED, getgeneratorstate, isgenerator
 from itertools import chain, islice
 from typing import Any
 
@@ -82,6 +83,11 @@ class Epochs:
         self._batches: Iterable[Any] = loader  # of indices, or else of data
         if isinstance(loader, DataLoaderStateMixin):
             raise UserError("players.batches() deals out the batches itself. Leave out accelerator.prepare(loader).")
+        if isinstance(loader, Iterator) and not (isgenerator(loader) and getgeneratorstate(loader) == GEN_CREATED):
+            raise UserError(
+                f"A {type(loader).__name__} goes on where it was, so a resumed run would see other batches.\n"
+                "Give players.batches() the loaders themselves, side by side and without zip(), islice() or iter()."
+            )
         is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         source: Any = loader
         if is_plain and source.batch_sampler is not None and not isinstance(source.dataset, IterableDataset):

@@ -126,20 +126,19 @@ class Grouping:
             yield
         except GeneratorExit:  # all that a plain `for` loop lets us see of an error
             if self._tries_groups:
-                warn(self._fails_on_one_group("see the error below."))
+                size, name = self.layout.group_size, words().group_size
+                warn(f"The loop ended on one group of {size} samples. If it can't take so few, choose another {name}.")
             raise
         except Exception as error:
             if not self._tries_groups or isinstance(error, UserError) or is_out_of_memory(error):
                 raise
-            raise UserError(self._fails_on_one_group(first_line(error))) from error
+            raise UserError(
+                f"The code works on a whole micro-batch, and fails on one group of {self.layout.group_size} samples: "
+                f"{first_line(error)}\nA batch is dealt out in such groups. "
+                f"Choose a {words().group_size} that it can take."
+            ) from error
         finally:
             self._tries_groups = False
-
-    def _fails_on_one_group(self, how: str) -> str:
-        return (
-            f"The code works on a whole micro-batch, and fails on one group of {self.layout.group_size} samples: "
-            f"{how}\nA batch is dealt out in such groups. Choose a {words().group_size} that it can take."
-        )
 
     def _check(self, purpose: str, work: Work, real: Pass, digests: Mapping[str, str]) -> Generator[Any, None, str]:
         """Returns why the groups can't be joined, if they can't. Refuses work that no way of running would repeat."""

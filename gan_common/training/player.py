@@ -337,7 +337,7 @@ class Player:
 
     def _one_pass(self, turn: Turn, purpose: str, a_pass: Pass) -> Generator[Any, None, None]:
         layout, accelerator = turn.batch.layout, self._accelerator
-        turn.length, turn.started, turn.finished = len(a_pass.parts), 0, 0
+        turn.length, turn.started, turn.finished, turn.has_gradient = len(a_pass.parts), 0, 0, False
         with (
             # Accelerate divides by this count, and an exact run must round alike whatever it is.
             _lent(accelerator, steps=1 if layout.is_exact else max(turn.length, 1)),

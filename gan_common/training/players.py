@@ -38,7 +38,7 @@ class Players:
             micro-batches, and its `mixed_precision` reaches every network that a turn calls.
         group_size: How many consecutive samples BatchNorm and a loss see together, as on one GPU of a data-parallel
             run. Batches are dealt out in whole groups. It is part of the recipe.
-        seed: Decides the order of the data, and every draw from the first batch on. By default, the one that
+        seed: Decides the order of the data, and every draw in the loop over batches. By default, the one that
             `torch.manual_seed` was given on the main process.
     """
 
@@ -56,6 +56,7 @@ class Players:
         self._readers: list[Epochs] = []
         self._batch: Batch | None = None  # the latest of an epoch that has not ended
         self._handed_out = 0  # in that epoch
+        self._batch_sizes: list[int | None] = []  # of its loaders
         self._reading: object = None  # stands for the latest call of `batches`
         self.turns.grouping.digests = self.small_state_digests
         for hook in when_made:
@@ -132,6 +133,10 @@ class Players:
             place = accelerator.num_processes, accelerator.process_index, accelerator.gradient_accumulation_steps
             layouts = side_by_side(loaders, Layout(self._group_size, self._group_size, *place))
             self._readers = [Epochs(*pair, accelerator.device) for pair in zip(loaders, layouts, strict=True)]
+        sizes = [getattr(loader, "batch_size", None) for loader in loaders]
+        if self._handed_out and sizes != self._batch_sizes:
+            raise UserError(f"The state is from the middle of an epoch in batches of {self._batch_sizes}. Use those.")
+        self._batch_sizes = sizes
         key, start = (self.seed, "epoch", self.epoch), self._handed_out
         epochs = [reader.read((*key, number), start) for number, reader in enumerate(self._readers)]
         for shares in zip(*epochs, strict=False):
@@ -166,7 +171,8 @@ class Players:
                 state[name] = tracked.without_frozen(state[name])
         is_untouched = self._batch is not None and not self._batch.turns  # then it is still to be trained on
         place = {"step": self.step - is_untouched, "epoch": self.epoch, "batch": self._handed_out - is_untouched}
-        return {"format_version": _FORMAT_VERSION, "seed": self.seed, **place, "tracked": tree_map(_plain, state)}
+        recipe = {"seed": self.seed, "group_size": self._group_size, "batch_sizes": self._batch_sizes}
+        return {"format_version": _FORMAT_VERSION, **recipe, **place, "tracked": tree_map(_plain, state)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Every process calls it, once all has been added and tracked.
@@ -178,9 +184,12 @@ class Players:
             raise UserError("This is not what players.state_dict() gives, or it is from a later release.")
         if unknown := sorted(state["tracked"].keys() - self.tracked().keys()):
             raise UserError(f"The state holds {some_of(unknown)}, which the players lack. Make those before loading.")
+        if state["group_size"] != self._group_size:
+            raise UserError(f"The state is of a run with group_size={state['group_size']}. Another is another recipe.")
         self.restore(tree_map(_as_it_was, state["tracked"], is_leaf=_is_an_array))
         self.seed, self.epoch, self.turns.step_number = state["seed"], state["epoch"], state["step"]
-        self._handed_out, self._batch, self._reading = state["batch"], None, None
+        self._handed_out, self._batch_sizes = state["batch"], state["batch_sizes"]
+        self._batch = self._reading = None
 
     def end_step(self) -> None:
         """Internal."""

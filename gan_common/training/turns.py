@@ -156,8 +156,11 @@ def check_backward(turn: Turn, loss: Tensor, model: nn.Module) -> None:
     if loss.numel() != 1:
         raise UserError(f"{turn.name}'s loss has the shape {tuple(loss.shape)}. Give backward() its .mean().")
     check_one_backward(turn, so_far=turn.started - 1)
-    if turn.has_gradient and all(each.grad is None for each in model.parameters()):
+    has_gradient = any(each.grad is not None for each in model.parameters())
+    if turn.has_gradient and not has_gradient:
         raise UserError(f"{turn.name}'s gradient was cleared between two micro-batches. Remove the zero_grad() call.")
+    if has_gradient and not turn.has_gradient:
+        raise UserError(f"A loss's own backward() gave {turn.name} a gradient. Add it to the player's loss instead.")
 
 
 def check_one_backward(turn: Turn, so_far: int) -> None:

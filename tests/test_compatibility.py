@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import predict
 from gan_common import UserError
 from gan_common.run import load_export, parse_settings
+from gan_common.storage.checkpoints import pinned_digest
 from gan_common.trained import SampleSettings, ScoreSettings, TrainedModel, compare_runs, score, write_samples
 from released import FLAGS, FOLDER, FORMAT_2, FORMAT_2_WITH_PRESETS
 from support import assert_identical, config, difference, exported, metrics, train, training_rows
@@ -153,3 +155,7 @@ def test_a_released_run_keeps_the_default_number_of_samples_that_it_had():
     script = import_module("train_pix2pix")
     counts = [parse_settings(script.Settings, script.PRESETS, each).eval_samples for each in ([], ["--output-dir=run"])]
     assert counts == [1000, 2000]
+
+
+def test_facts_that_runs_pin_keep_the_digest_that_the_release_gave_them():
+    assert pinned_digest([3, {"w": torch.ones(2, 2)}]) == "54c2d4ddb17dcec8c13835c6078053a0"

@@ -125,7 +125,7 @@ class Stuck(list):
         return index
 
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1  # how long torch waits for a worker
-stream = dataset_stream(Stuck([True, True, False, False]), workers=1)
+stream = dataset_stream(Stuck([True, True, False, False, False]), workers=1)
 Step(1, last=1, horizon=1, seed=0, layout=Layout(1), device=torch.device("cpu")).batch(item=stream)
 time.sleep(0.5)
 """

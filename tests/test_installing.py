@@ -53,7 +53,7 @@ def test_each_script_is_a_template_whose_help_is_grouped_and_describes_every_fla
     text = capsys.readouterr().out
     entries = dict(re.findall(r"^  --([\w-]+)(.*(?:\n {4,}.*)*)", text, re.M))
     for name in [each.name for each in fields(script.Settings)] + ["config"]:
-        assert re.search(r"\w\)?\.( \(default.*)?$", " ".join(entries[name.replace("_", "-")].split())), name
+        assert re.search(r" \S+\.( \(default.*)?$", " ".join(entries[name.replace("_", "-")].split())), name
     first_screen = "\n".join(text.splitlines()[:30])
     for name in (script.Settings.first_in_help[0], "batch_size", "accumulation_steps", "mixed_precision", "wandb"):
         assert f"\n  --{name.replace('_', '-')} " in first_screen

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.digests import digest, state_digest
+from gan_common._internal.digests import digest
 from gan_common._internal.files import WriteError, cache_folder
 from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, warn
@@ -21,6 +21,7 @@ from gan_common.data import Domains, ImageSet, Part
 from gan_common.evaluation.inputs import CHUNK
 from gan_common.evaluation.validation import validate
 from gan_common.run import Run
+from gan_common.storage.checkpoints import pinned_digest
 from gan_common.training.networks import is_ours
 from gan_common.training.streams import Draw, Stream
 
@@ -38,7 +39,7 @@ def with_features(run: Run, domains: Domains, backbone: nn.Module) -> Domains:
         domains: The data.
         backbone: A network in eval mode, from images to a vector for each. It is moved to the run's device.
     """
-    weights = state_digest(backbone.state_dict())[:32]
+    weights = pinned_digest(backbone.state_dict())
     run.pin("backbone", {"weights": weights})
     require_agreement({"domains": domains.describe()})  # the processes are about to share the work
     backbone.to(run.accelerator.device)

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from gan_common._internal.digests import state_digest
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_memory
 from gan_common._internal.main_process import on_main
@@ -28,6 +27,7 @@ from gan_common.evaluation.inputs import FixedInputs
 from gan_common.evaluation.metrics import feature_distance, precision_and_recall, variety
 from gan_common.evaluation.validation import Sharing, fixed_subset
 from gan_common.run import Run, option
+from gan_common.storage.checkpoints import pinned_digest
 
 Features = Literal["auto", "inception", "resnet18", "dinov2"]
 
@@ -204,7 +204,7 @@ class FrechetScore:
         self._real.check_range()
         self._some_real = self._real.first_pixels()
         # Reading a whole dataset would take as long as scoring it, so its first chunk stands for it.
-        content = real.fingerprint if isinstance(real, ImageSet) else state_digest([len(real), self._some_real])[:32]
+        content = real.fingerprint if isinstance(real, ImageSet) else pinned_digest([len(real), self._some_real])
         topic = f"evaluation/{self.name}".removesuffix("/")
         asked = {"real_images": content, "real_samples": len(self.real_rows), "extractor": settings.fid_features}
         require_agreement({topic: asked | {"generated_samples": generated_samples or settings.eval_samples}})

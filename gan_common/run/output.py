@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from PIL import Image
 from torch import nn
 
-from gan_common._internal.digests import digest, state_digest
+from gan_common._internal.digests import digest
 from gan_common._internal.display import score_text
 from gan_common._internal.files import refuse_inside_data
 from gan_common._internal.messages import UserError, say, warn
@@ -26,7 +26,7 @@ from gan_common.run.tracked import Tracked
 from gan_common.run.wandb_log import Outcome, WandbLog, is_wandb_media, run_name
 from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings
-from gan_common.storage.checkpoints import save_checkpoint
+from gan_common.storage.checkpoints import pinned_digest, save_checkpoint
 from gan_common.storage.export import our_description, write_export
 from gan_common.storage.folder import FORMAT_VERSION, FREE_OF_DATA, RunFolder
 from gan_common.training.layout import Layout
@@ -294,4 +294,4 @@ class Output:
 
 
 def _weights_digest(network: nn.Module) -> str:
-    return state_digest(dict(network.named_parameters()))[:32]
+    return pinned_digest(dict(network.named_parameters()))

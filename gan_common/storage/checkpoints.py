@@ -190,6 +190,12 @@ def packed_digest(outline: str, tensors: dict[str, Tensor]) -> str:
     return total.hexdigest()
 
 
+def pinned_digest(state: Any) -> str:
+    """For facts that runs store, so it must never change."""
+    outline, tensors = pack(state)
+    return packed_digest(json.dumps(outline), tensors)[:32]
+
+
 def _set_tensors_aside(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Containers are tagged, so that tuples and keys that are not text survive."""
     is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

@@ -24,8 +24,7 @@ class EMA:
     """
 
     def __init__(self, player: Player, half_life: float) -> None:
-        if player.turns.step:  # a run has restored its state by now
-            raise UserError("This EMA was made too late for the checkpoints to hold it. Make it before the loop.")
+        self._is_late = player.turns.step is not None  # a run has restored its state by then
         self._player, self._source = player, player.network
         self._half_life = half_life
         self._average = plain_copy(player.network)  # the player has been prepared, so all ranks copy the same weights
@@ -38,6 +37,8 @@ class EMA:
         Args:
             step: The step, for readability. The player knows it.
         """
+        if self._is_late:
+            raise UserError("This EMA was made too late for the checkpoints to hold it. Make it before the loop.")
         batch_size = self._player.turns.grouping.layout.batch_size
         half_life = min(self._half_life, _RAMP_UP * self._player.turns.step_number * batch_size)
         kept = 0.5 ** (batch_size / half_life) if half_life else 0.0

@@ -24,8 +24,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gan_common.models import NetworkSettings, build_networks
+from gan_common.models.stylegan2_files import from_other_code, sizes_of
 from gan_common.run import Run, parse_settings
-from gan_common.storage.stylegan2_files import from_other_code, sizes_of
 from gan_common.training import Player
 
 Tensors = dict[str, Tensor]

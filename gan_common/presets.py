@@ -1,12 +1,16 @@
 """Named recipes for the GAN scripts, and the rule that picks one. docs/gans.md describes each."""
 
 from collections.abc import Collection, Mapping
+from itertools import count, takewhile
 from typing import Any
+
+from torch import Tensor
 
 from gan_common import UserError, say
 from gan_common.data import ImageFacts
-from gan_common.run import Preset, stylegan2_sizes
-from gan_common.run.fine_tuning import saved_networks
+from gan_common.models.stylegan2_files import NVIDIAS_CLAMP, from_other_code, reaches_the_clamp, sizes_of
+from gan_common.run import FineTuneSettings, Preset
+from gan_common.run.fine_tuning import SHAPING, read_init_files
 from gan_common.settings.command_line import flags_for
 
 __all__ = ["CGAN_PRESETS", "CIFAR10_PRESETS", "DCGAN_PRESETS", "fit_fine_tuning", "fit_stylegan2", "preset_for_images"]
@@ -160,7 +164,7 @@ def fit_fine_tuning(
     """
     if not settings.init_from or (named and named.settings.get("architecture") == "stylegan2"):
         return named
-    sizes, its_preset = saved_networks(settings)
+    sizes, its_preset = _saved_networks(settings)
     if named is None and "architecture" in given:
         named = Preset("", {})
     elif named is None:
@@ -195,3 +199,48 @@ def _require_the_files_sizes(sizes: dict[str, Any], asked: dict[str, Any]) -> No
             raise UserError(
                 f"The StyleGAN2 of --init-from needs {flag} {sizes[name]}, not {asked[name]}. Leave {flag} out."
             )
+
+
+def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> dict[str, Any]:
+    """The settings that build the StyleGAN2 of `--init-from`, read from its shapes. Empty if it names no such network.
+
+    Args:
+        settings: Where to start from.
+        given: The names of the settings that flags gave. A file may need `clamp` among them.
+    """
+    if not settings.init_from:
+        return {}
+    saved = read_init_files(settings).converted_by(from_other_code)
+    sizes = sizes_of(saved.tensors)
+    if not sizes:
+        return {}
+    clamp = saved.settings.get("clamp", 0.0)
+    if clamp is None and "clamp" not in given and reaches_the_clamp(saved.tensors, sizes):
+        raise UserError(
+            "The StyleGAN2 of --init-from computes other results with a clamp than without, and the file does not say "
+            f"which it had.\nPass --clamp {NVIDIAS_CLAMP:g} if NVIDIA's ADA code trained it in mixed precision, and "
+            "--clamp 0 for a converted config-f or a run with --fp32. docs/gans.md shows how to save this in the file."
+        )
+    if any(key.endswith("D.last_convolution.weight") for key in saved.tensors):  # D has learnt what its groups show
+        sizes |= {name: saved.settings[name] for name in ("norm_group", "batch_size") if name in saved.settings}
+    return sizes | {"clamp": clamp or 0.0}
+
+
+def _saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
+    """The settings that build the networks of `--init-from`, as far as they are known, and the preset of their run."""
+    saved = read_init_files(settings)
+    if "architecture" in saved.settings:
+        sizes = {name: saved.settings[name] for name in SHAPING if name in saved.settings and hasattr(settings, name)}
+        return sizes, (saved.preset or {}).get("name", "")
+    return _dcgan_sizes(saved.tensors), ""
+
+
+def _dcgan_sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Of a generator like that of PyTorch's example: transposed 4 x 4 convolutions in `main`, three layers apart."""
+    for first in [key for key in tensors if f".{key}".endswith(".main.0.weight")]:
+        keys = (f"{first.removesuffix('0.weight')}{number}.weight" for number in count(0, 3))
+        shapes = [tensors[key].shape for key in takewhile(tensors.__contains__, keys)]
+        if len(shapes) >= 4 and all(shape[2:] == (4, 4) for shape in shapes):
+            sizes = {"image_size": 2 * 2 ** len(shapes), "width": shapes[-1][0], "latent_dim": shapes[0][0]}
+            return {"architecture": "dcgan", **sizes}
+    return {}

@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from gan_common import UserError, plain_errors
-from gan_common.augment import diff_augment
+from gan_common.augment import AUGMENT_NOISE, diff_augment
 from gan_common.data import TextModel, array_stream, describe_images, image_stream, load_images
 from gan_common.evaluation import Evaluator
 from gan_common.gan import (
@@ -32,7 +32,7 @@ from gan_common.losses import AdversarialLoss, LossName, feature_matching
 from gan_common.models import build_networks
 from gan_common.presets import CGAN_PRESETS, fit_fine_tuning, fit_stylegan2, preset_for_images
 from gan_common.run import Count, Limits, Preset, Run, accelerator_options, added, fine_tune, parse_settings
-from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal
+from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal, uniform
 
 PRESETS = CGAN_PRESETS
 
@@ -125,8 +125,17 @@ def main(cfg: Settings) -> None:
         conditions, classes = data.labels, data.classes
     assert conditions is not None
     advise_on_data(cfg, run, data)
-    pairs = image_stream(data, flip=cfg.flip, paired_with=conditions)  # (image, its condition)
-    other_conditions, noise = array_stream(conditions), normal(cfg.latent_dim)
+    streams = {  # what each batch holds
+        "real": image_stream(data, flip=cfg.flip, paired_with=conditions),  # (image, its condition)
+        "other": array_stream(conditions),  # conditions in another order
+        "z": normal(cfg.latent_dim),
+    }
+    if cfg.loss == "wasserstein":
+        streams["mix"] = uniform(1, 1, 1)  # where the penalty is taken, between a generated and a real image
+    if cfg.augment:
+        streams["jitter"] = uniform(2, AUGMENT_NOISE)  # how to augment: a row for the real image, and one for the fake
+    if cfg.augment_target:
+        streams["coins"] = uniform(2, 3)  # whether to apply each of the three kinds of augmentation
 
     def make_player(network: nn.Module, lr: float) -> Player:
         layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
@@ -144,10 +153,10 @@ def main(cfg: Settings) -> None:
     )
     fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
     G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
-    regulariser = Regulariser(cfg, run, D)  # the random numbers and the state of augmentation and penalties
+    regulariser = Regulariser(cfg, run, D)  # how often to augment, and what to log of D
     path_length = PathLengthPenalty(cfg, run, G)
     ema = EMA(G, cfg.ema_half_life)
-    evaluator = Evaluator(cfg, run, data, ema, noise, conditions)
+    evaluator = Evaluator(cfg, run, data, ema, streams["z"], conditions)
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
     def show(images: Tensor, micro: MicroBatch, side: int) -> Any:
@@ -159,41 +168,24 @@ def main(cfg: Settings) -> None:
 
     show_real, show_fake = partial(show, side=0), partial(show, side=1)  # each side has random numbers of its own
 
-    def discriminator_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+    def discriminator_loss(micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Tell real images from generated ones, given the condition. Returns the loss, and values to log."""
         images, condition = micro.real  # generated images get the real ones' conditions, and so their frequencies
-        real = show_real(images, micro)
-        fake = G.shared(micro.z, condition, then=show_fake)
-        is_due = step.every(cfg.penalty_every)
-        with_r1 = is_due and cfg.r1_gamma > 0 and not cfg.r1_turn
-        with_r2 = is_due and cfg.r2_gamma > 0
-        if cfg.has_penalty:  # R1 and R2 differentiate the passes that the loss uses
-            real, fake = real.detach().requires_grad_(with_r1), fake.detach().requires_grad_(with_r2)
+        real, fake = show_real(images, micro), G.shared(micro.z, condition, then=show_fake)
         real_logits, fake_logits = D(real, condition), D(fake, condition)
+        return matching_loss(micro, real, real_logits, fake_logits), regulariser.to_log(real_logits, fake_logits)
 
-        penalties = {}
-        if with_r1:  # gamma / 2 * |dD/dx|^2 on real images (Mescheder et al. 2018), for all the steps since the last
-            penalties["r1"] = cfg.penalty_every * cfg.r1_gamma / 2 * slope_penalty(real_logits, real)
-        if with_r2:  # the same on generated images
-            penalties["r2"] = cfg.penalty_every * cfg.r2_gamma / 2 * slope_penalty(fake_logits, fake)
-        if cfg.loss == "wasserstein":  # (|dD/dx| - 1)^2 between a real and a generated image (Gulrajani et al. 2017)
-            between = torch.lerp(fake, real, micro.mix).detach().requires_grad_()
-            penalties["gp"] = cfg.gp_weight * slope_penalty(D(between, condition), between, target_norm=1.0)
-
+    def matching_loss(micro: MicroBatch, real: Any, real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+        """The adversarial loss. A real image with the wrong condition may be a negative too (Reed et al. 2016)."""
         loss = adversarial.discriminator(real_logits, fake_logits)
-        if cfg.mismatch_share:  # Reed et al. 2016: a real image with the wrong condition is a negative too
-            happens_to_be_right = (micro.other == condition).reshape(len(images), -1).all(1)
-            negative_logits = D(real, micro.other)
-            for_each_logit = happens_to_be_right.view(-1, *[1] * (negative_logits.ndim - 1))  # D may judge patches
-            negative_logits = torch.where(for_each_logit, fake_logits, negative_logits)
-            loss = torch.lerp(loss, adversarial.discriminator(real_logits, negative_logits), cfg.mismatch_share)
-        return loss + sum(penalties.values()), regulariser.to_log(real_logits, fake_logits) | penalties
-
-    def r1_loss(micro: MicroBatch) -> Tensor:
-        """R1 alone, for a turn of its own (Karras et al. 2020)."""
-        images, condition = micro.real
-        real = show_real(images, micro).detach().requires_grad_()
-        return cfg.penalty_every * cfg.r1_gamma / 2 * slope_penalty(D(real, condition), real)
+        if not cfg.mismatch_share:
+            return loss
+        _, condition = micro.real
+        happens_to_be_right = (micro.other == condition).reshape(len(condition), -1).all(1)
+        negative_logits = D(real, micro.other)
+        for_each_logit = happens_to_be_right.view(-1, *[1] * (negative_logits.ndim - 1))  # D may judge patches
+        negative_logits = torch.where(for_each_logit, fake_logits, negative_logits)
+        return torch.lerp(loss, adversarial.discriminator(real_logits, negative_logits), cfg.mismatch_share)
 
     def generator_loss(micro: MicroBatch, mean_feature_gap: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Have generated images taken for real ones of their condition. Returns the loss, and values to log."""
@@ -208,20 +200,50 @@ def main(cfg: Settings) -> None:
             terms["l1"] = cfg.l1_weight * (G.shared(micro.z, condition) - images).abs().mean()
         return adversarial.generator(fake_logits, real_logits) + sum(terms.values()), terms
 
+    # A plain conditional GAN needs none of the next four functions.
+
     def feature_gap(micro: MicroBatch) -> Tensor:
+        """Feature matching brings its mean to 0 (Salimans et al. 2016)."""
         images, condition = micro.real
         _, fake_features = D(G.shared(micro.z, condition, then=show_fake), condition, with_features=True)
         _, real_features = D(show_real(images, micro), condition, with_features=True)
         return fake_features - real_features
 
+    def zero_centred_penalty(gamma: float, logits: Tensor, images: Tensor) -> Tensor:
+        """gamma / 2 * |dD/dx|^2 (Mescheder et al. 2018), for all the steps since it was last taken."""
+        return cfg.penalty_every * gamma / 2 * slope_penalty(logits, images)
+
+    def penalised_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """D's loss with gradient penalties. R1 and R2 differentiate the very passes that the loss uses."""
+        images, condition = micro.real
+        real, fake = show_real(images, micro), G.shared(micro.z, condition, then=show_fake)
+        is_due = step.every(cfg.penalty_every)
+        with_r1, with_r2 = is_due and cfg.r1_gamma > 0 and not cfg.r1_turn, is_due and cfg.r2_gamma > 0
+        real, fake = real.detach().requires_grad_(with_r1), fake.detach().requires_grad_(with_r2)
+        real_logits, fake_logits, penalties = D(real, condition), D(fake, condition), {}
+        if with_r1:
+            penalties["r1"] = zero_centred_penalty(cfg.r1_gamma, real_logits, real)
+        if with_r2:
+            penalties["r2"] = zero_centred_penalty(cfg.r2_gamma, fake_logits, fake)
+        if cfg.loss == "wasserstein":  # (|dD/dx| - 1)^2 between a real and a generated image (Gulrajani et al. 2017)
+            between = torch.lerp(fake, real, micro.mix).detach().requires_grad_()
+            penalties["gp"] = cfg.gp_weight * slope_penalty(D(between, condition), between, target_norm=1.0)
+        loss = matching_loss(micro, real, real_logits, fake_logits) + sum(penalties.values())
+        return loss, regulariser.to_log(real_logits, fake_logits) | penalties
+
+    def r1_loss(micro: MicroBatch) -> Tensor:
+        """R1 alone, for a turn of its own (Karras et al. 2020)."""
+        images, condition = micro.real
+        real = show_real(images, micro).detach().requires_grad_()
+        return zero_centred_penalty(cfg.r1_gamma, D(real, condition), real)
+
     for step in run.steps():
         for _ in range(cfg.d_updates):
-            # This process's share of the global batch. Whatever is random is drawn here.
-            batch = step.batch(real=pairs, other=other_conditions, z=noise, **regulariser.streams)
+            batch = step.batch(**streams)  # this process's share of the global batch
             with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
-                        loss, logged = discriminator_loss(micro, step)
+                        loss, logged = penalised_loss(micro, step) if cfg.has_penalty else discriminator_loss(micro)
                         D.backward(loss, **logged)
 
         with G.turn(batch) as micro_batches:
@@ -237,7 +259,7 @@ def main(cfg: Settings) -> None:
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
                         D.backward(r1_loss(micro))
-        path_length.take_turn(step, other_conditions)  # with --path-length-weight, G takes a further turn too
+        path_length.take_turn(step, streams["other"])  # with --path-length-weight, G takes a further turn too
 
         regulariser.adapt()  # with --augment-target, augment more often while D is too sure of the real images
         ema.update(step)

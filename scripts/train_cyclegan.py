@@ -148,6 +148,7 @@ def main(cfg: Settings) -> None:
     fine_tune(cfg, run, G=generators, D=discriminators)  # --init-from and --freeze
     G, D = make_player(generators), make_player(discriminators)
     run.pin_backbone(D.network)  # so that scores come from another network
+    run.note_inputs(generators.second, b.training)  # the first takes the first data that is tracked
     pool = HistoryPool(cfg.pool_size)
     run.track(a=a.training, b=b.training, G=G, D=D, pool=pool)  # what checkpoints hold
 

@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from gan_common import plain_errors
-from gan_common.augment import diff_augment
+from gan_common.augment import AUGMENT_NOISE, diff_augment
 from gan_common.data import describe_images, image_stream, load_images
 from gan_common.evaluation import Evaluator
 from gan_common.gan import (
@@ -32,7 +32,7 @@ from gan_common.losses import AdversarialLoss, LossName
 from gan_common.models import build_networks
 from gan_common.presets import DCGAN_PRESETS, fit_fine_tuning, fit_stylegan2, preset_for_images
 from gan_common.run import Count, Preset, Run, accelerator_options, fine_tune, parse_settings
-from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal
+from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal, uniform
 
 PRESETS = DCGAN_PRESETS
 
@@ -88,7 +88,13 @@ def main(cfg: Settings) -> None:
 
     data = load_images(cfg.data, cfg.image_size, cfg)
     advise_on_data(cfg, run, data)
-    images, noise = image_stream(data, flip=cfg.flip), normal(cfg.latent_dim)
+    streams = {"real": image_stream(data, flip=cfg.flip), "z": normal(cfg.latent_dim)}  # what each batch holds
+    if cfg.loss == "wasserstein":
+        streams["mix"] = uniform(1, 1, 1)  # where the penalty is taken, between a generated and a real image
+    if cfg.augment:
+        streams["jitter"] = uniform(2, AUGMENT_NOISE)  # how to augment: a row for the real image, and one for the fake
+    if cfg.augment_target:
+        streams["coins"] = uniform(2, 3)  # whether to apply each of the three kinds of augmentation
 
     def make_player(network: nn.Module, lr: float) -> Player:
         layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
@@ -101,10 +107,10 @@ def main(cfg: Settings) -> None:
     )
     fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
     G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
-    regulariser = Regulariser(cfg, run, D)  # the random numbers and the state of augmentation and penalties
+    regulariser = Regulariser(cfg, run, D)  # how often to augment, and what to log of D
     path_length = PathLengthPenalty(cfg, run, G)
     ema = EMA(G, cfg.ema_half_life)
-    evaluator = Evaluator(cfg, run, data, ema, noise)
+    evaluator = Evaluator(cfg, run, data, ema, streams["z"])
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
     def show(images: Tensor, micro: MicroBatch, side: int) -> Any:
@@ -116,22 +122,36 @@ def main(cfg: Settings) -> None:
 
     show_real, show_fake = partial(show, side=0), partial(show, side=1)  # each side has random numbers of its own
 
-    def discriminator_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+    def discriminator_loss(micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Tell real images from generated ones. Returns the loss, and values to log."""
-        real = show_real(micro.real, micro)
-        fake = G.shared(micro.z, then=show_fake)
-        is_due = step.every(cfg.penalty_every)
-        with_r1 = is_due and cfg.r1_gamma > 0 and not cfg.r1_turn
-        with_r2 = is_due and cfg.r2_gamma > 0
-        if cfg.has_penalty:  # R1 and R2 differentiate the passes that the loss uses
-            real, fake = real.detach().requires_grad_(with_r1), fake.detach().requires_grad_(with_r2)
+        real, fake = show_real(micro.real, micro), G.shared(micro.z, then=show_fake)
         real_logits, fake_logits = D(real), D(fake)
+        return adversarial.discriminator(real_logits, fake_logits), regulariser.to_log(real_logits, fake_logits)
 
-        penalties = {}
-        if with_r1:  # gamma / 2 * |dD/dx|^2 on real images (Mescheder et al. 2018), for all the steps since the last
-            penalties["r1"] = cfg.penalty_every * cfg.r1_gamma / 2 * slope_penalty(real_logits, real)
-        if with_r2:  # the same on generated images
-            penalties["r2"] = cfg.penalty_every * cfg.r2_gamma / 2 * slope_penalty(fake_logits, fake)
+    def generator_loss(micro: MicroBatch) -> Tensor:
+        """Have generated images taken for real. G.shared reuses the pass of D's turn where it can."""
+        fake = G.shared(micro.z, then=show_fake)
+        if adversarial.is_paired:  # the relativistic loss compares each generated image with a real one
+            return adversarial.generator(D(fake), D(show_real(micro.real, micro)))
+        return adversarial.generator(D(fake))
+
+    # A plain GAN needs none of the next three functions.
+
+    def zero_centred_penalty(gamma: float, logits: Tensor, images: Tensor) -> Tensor:
+        """gamma / 2 * |dD/dx|^2 (Mescheder et al. 2018), for all the steps since it was last taken."""
+        return cfg.penalty_every * gamma / 2 * slope_penalty(logits, images)
+
+    def penalised_loss(micro: MicroBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """D's loss with gradient penalties. R1 and R2 differentiate the very passes that the loss uses."""
+        real, fake = show_real(micro.real, micro), G.shared(micro.z, then=show_fake)
+        is_due = step.every(cfg.penalty_every)
+        with_r1, with_r2 = is_due and cfg.r1_gamma > 0 and not cfg.r1_turn, is_due and cfg.r2_gamma > 0
+        real, fake = real.detach().requires_grad_(with_r1), fake.detach().requires_grad_(with_r2)
+        real_logits, fake_logits, penalties = D(real), D(fake), {}
+        if with_r1:
+            penalties["r1"] = zero_centred_penalty(cfg.r1_gamma, real_logits, real)
+        if with_r2:
+            penalties["r2"] = zero_centred_penalty(cfg.r2_gamma, fake_logits, fake)
         if cfg.loss == "wasserstein":  # (|dD/dx| - 1)^2 between a real and a generated image (Gulrajani et al. 2017)
             between = torch.lerp(fake, real, micro.mix).detach().requires_grad_()
             penalties["gp"] = cfg.gp_weight * slope_penalty(D(between), between, target_norm=1.0)
@@ -141,23 +161,15 @@ def main(cfg: Settings) -> None:
     def r1_loss(micro: MicroBatch) -> Tensor:
         """R1 alone, for a turn of its own (Karras et al. 2020)."""
         real = show_real(micro.real, micro).detach().requires_grad_()
-        return cfg.penalty_every * cfg.r1_gamma / 2 * slope_penalty(D(real), real)
-
-    def generator_loss(micro: MicroBatch) -> Tensor:
-        """Have generated images taken for real. G.shared reuses the pass of D's turn where it can."""
-        fake = G.shared(micro.z, then=show_fake)
-        if adversarial.is_paired:  # the relativistic loss compares each generated image with a real one
-            return adversarial.generator(D(fake), D(show_real(micro.real, micro)))
-        return adversarial.generator(D(fake))
+        return zero_centred_penalty(cfg.r1_gamma, D(real), real)
 
     for step in run.steps():
         for _ in range(cfg.d_updates):
-            # This process's share of the global batch. Whatever is random is drawn here.
-            batch = step.batch(real=images, z=noise, **regulariser.streams)
+            batch = step.batch(**streams)  # this process's share of the global batch
             with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
                 for micro in micro_batches:
                     with accelerator.accumulate(D.model):
-                        loss, logged = discriminator_loss(micro, step)
+                        loss, logged = penalised_loss(micro, step) if cfg.has_penalty else discriminator_loss(micro)
                         D.backward(loss, **logged)
 
         with G.turn(batch) as micro_batches:

@@ -36,7 +36,7 @@ from gan_common.run import (
     option,
     parse_settings,
 )
-from gan_common.training import Batch, Player, ScheduleName, Stream, layout_safe, lr_schedule
+from gan_common.training import Batch, MicroBatch, Player, ScheduleName, Step, Stream, layout_safe, lr_schedule
 
 PRESETS: dict[str, dict[str, Any]] = {
     "digits": {
@@ -171,6 +171,24 @@ def dann(D: Player, sources: list[Domain], target: Domain, ramp: float) -> Tenso
 ADVERSARIAL_TERMS = {"minimax": minimax, "inverted": inverted, "dann": dann, "cdan": dann}
 
 
+def supervised_loss(sources: list[Domain]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted mean of the sources' cross-entropies, and each of those."""
+    losses = [cross_entropy(source.logits, source.labels) for source in sources]
+    total = torch.stack([source.share * loss for source, loss in zip(sources, losses, strict=True)]).sum()
+    return total, {f"source_{index}_loss": loss for index, loss in enumerate(losses)}
+
+
+def self_training_loss(target: Domain) -> Tensor:
+    """The cross-entropy against guessed labels. An image without a guess counts as 0."""
+    return cross_entropy(target.logits, target.labels, ignore_index=-1, reduction="none").mean()
+
+
+def alignment_ramp(cfg: Settings, step: Step) -> float:
+    """0 until --align-after, and then 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016."""
+    progress = (step.number / step.horizon - cfg.align_after) / (1 - cfg.align_after)
+    return math.tanh(5 * min(max(progress, 0), 1))
+
+
 def what_d_sees(cfg: Settings, logits: Tensor, features: Tensor) -> Tensor:
     if cfg.method == "cdan":
         return outer_product(logits, features)
@@ -242,7 +260,13 @@ def main(cfg: Settings) -> None:
 
     def global_mean(of_logits: Callable[[Tensor], Tensor], batch: Batch, domain: int) -> Tensor:
         """Over a domain's global batch. A micro-batch's own mean would make the run depend on the layout."""
-        return batch.mean(lambda micro: of_logits(T.shared([*micro.sources, *micro.targets][domain][0])[0]))
+
+        def per_image(micro: MicroBatch) -> Tensor:
+            images, _ = (micro.sources + micro.targets)[domain]
+            logits, _ = T.shared(images)
+            return of_logits(logits)
+
+        return batch.mean(per_image)
 
     def predict(inputs: list[tuple[Tensor, Tensor]], mean_trust: list[Tensor]) -> list[Domain]:
         """T.shared lets one pass serve both turns where it can."""
@@ -255,48 +279,49 @@ def main(cfg: Settings) -> None:
             predictions.append(Domain(logits, what_d_sees(cfg, logits, features), labels, shares[index], weights))
         return predictions
 
+    def task_loss(
+        micro: MicroBatch, ramp: float, mean_trust: list[Tensor], mean_confusion: Tensor | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sources' cross-entropy, plus the terms on the target that are on. Also returns each part, to log."""
+        predictions = predict(micro.sources + (micro.targets if ramp or self_trains else []), mean_trust)
+        sources, target = predictions[: len(micro.sources)], predictions[TARGET]
+        loss, parts = supervised_loss(sources)
+        if ramp:
+            parts["adversarial"] = ADVERSARIAL_TERMS[cfg.method](D, sources, target, ramp)
+            loss = loss + cfg.adversarial_weight * parts["adversarial"]
+        if mean_confusion is not None:
+            class_weights = class_shares.weights if class_shares else None
+            parts["mcc"] = class_confusion(confusion_terms(target.logits), mean_confusion, class_weights)
+            loss = loss + ramp * cfg.mcc_weight * parts["mcc"]
+        if self_trains:
+            parts["self_training"] = self_training_loss(target)
+            loss = loss + cfg.self_training_weight * parts["self_training"]
+        return loss, parts
+
+    def discriminator_turn(batch: Batch) -> list[Tensor]:
+        """T is frozen, and D steps once at the end. Returns cdan's mean trust in each domain, for T's turn."""
+        with D.turn(batch) as micro_batches:
+            if class_shares:
+                class_shares.update(batch, T)
+            trusted = range(len(shares)) if cfg.method == "cdan" else ()
+            mean_trust = [global_mean(entropy_weight, batch, domain) for domain in trusted]
+            for micro in micro_batches:
+                with accelerator.accumulate(D.model):
+                    *sources, target = predict(micro.sources + micro.targets, mean_trust)
+                    loss, accuracy = domain_loss(D, sources, target)
+                    D.backward(loss, accuracy=accuracy)
+        return mean_trust
+
     for step in run.steps(domains.batch_sizes):
         batch = step.batch(sources=source_streams, targets=target_streams)  # this process's share of each domain's
-        progress = min((step.number / step.horizon - cfg.align_after) / (1 - cfg.align_after), 1)
-        aligns = adapts and progress > 0
-        ramp = math.tanh(5 * progress)  # 2 / (1 + exp(-10 p)) - 1, of Ganin et al. 2016
-        mean_trust = []
+        mean_trust = discriminator_turn(batch) if domains.target else []  # with source-only, D only watches
 
-        if domains.target:  # with source-only, D only watches
-            with D.turn(batch) as micro_batches:  # T is frozen, and D steps once at the end
-                if class_shares:
-                    class_shares.update(batch, T)
-                if cfg.method == "cdan":
-                    mean_trust = [global_mean(entropy_weight, batch, domain) for domain in range(len(shares))]
-                for micro in micro_batches:
-                    with accelerator.accumulate(D.model):
-                        *sources, target = predict(micro.sources + micro.targets, mean_trust)
-                        loss, accuracy = domain_loss(D, sources, target)
-                        D.backward(loss, accuracy=accuracy)
-
+        ramp = alignment_ramp(cfg, step) if adapts else 0.0
         with T.turn(batch) as micro_batches:
-            if aligns and cfg.mcc_weight:
-                mean_confusion = global_mean(confusion_terms, batch, TARGET)
+            mean_confusion = global_mean(confusion_terms, batch, TARGET) if ramp and cfg.mcc_weight else None
             for micro in micro_batches:
                 with accelerator.accumulate(T.model):
-                    if aligns or self_trains:
-                        *sources, target = predict(micro.sources + micro.targets, mean_trust)
-                    else:
-                        sources = predict(micro.sources, mean_trust)
-                    supervised = [cross_entropy(source.logits, source.labels) for source in sources]
-                    loss = torch.stack([s.share * each for s, each in zip(sources, supervised, strict=True)]).sum()
-                    parts = {f"source_{index}_loss": each for index, each in enumerate(supervised)}
-                    if aligns:
-                        parts["adversarial"] = ADVERSARIAL_TERMS[cfg.method](D, sources, target, ramp)
-                        loss = loss + cfg.adversarial_weight * parts["adversarial"]
-                    if aligns and cfg.mcc_weight:
-                        class_weights = class_shares.weights if class_shares else None
-                        parts["mcc"] = class_confusion(confusion_terms(target.logits), mean_confusion, class_weights)
-                        loss = loss + ramp * cfg.mcc_weight * parts["mcc"]
-                    if self_trains:  # an image without a guess counts as 0
-                        per_image = cross_entropy(target.logits, target.labels, ignore_index=-1, reduction="none")
-                        parts["self_training"] = per_image.mean()
-                        loss = loss + cfg.self_training_weight * parts["self_training"]
+                    loss, parts = task_loss(micro, ramp, mean_trust, mean_confusion)
                     T.backward(loss, **parts)
 
         if step.every(cfg.eval_every, and_last=True):

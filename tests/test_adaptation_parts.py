@@ -108,7 +108,7 @@ def test_shares_are_logged_and_only_a_collapse_is_warned_of(capsys):
     train(script, f"{flags} --target target/lines --output-dir collapsed")
     said = "".join(capsys.readouterr())
     assert "100% of the target's predictions are the class 'lines', and 1 of 3 classes occur" in said
-    assert "try more --steps, or another --augment, or a pretrained --backbone." in said  # source-only has no weights
+    assert "If that lasts, try more steps" in said
     patterns("uneven", {"bars": 1, "lines": 19}, seed=1)
     train(script, f"{flags} --target uneven --output-dir right")
     assert "collapsed" not in "".join(capsys.readouterr()) and metrics("right")[-1]["eval/target_accuracy"] == 1

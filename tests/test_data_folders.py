@@ -15,7 +15,6 @@ from PIL import Image
 import train_dcgan
 from gan_common import UserError
 from gan_common.data import DataSettings, load_images
-from gan_common.data.rules import FIRST_RULES, following_rules
 from gan_common.data.sources import trees
 from gan_common.data.sources.folders import list_tree
 from gan_common.data.sources.listing import Selection
@@ -128,8 +127,6 @@ def test_a_script_that_needs_labels_must_choose_between_nested_folders(names, ou
     for depth, labels in [(1, outer), (2, inner)]:
         assert len(load_images("data", 4, DataSettings(class_depth=depth), min_classes=2)) == 3
         assert read("data", class_depth=depth) == list(enumerate(labels.split()))
-    with following_rules(FIRST_RULES):
-        assert read("data") == list(enumerate(inner.split()))
 
 
 NAMES = st.sampled_from(["cat", "dog", "train", "test", "val", "unlabeled", "images", "trainA", "00000"])
@@ -300,8 +297,6 @@ def test_a_column_of_another_name_is_offered_and_not_guessed(name, capsys):
     (folder("a b c d") / name).write_text("\n".join(map(json.dumps, rows)))
     assert load_images("data", 4).labels is None
     assert re.search("--label-column.*caption, size", capsys.readouterr().out)
-    with following_rules(FIRST_RULES):
-        assert [label for _, label in read("data")] == ["0", "1", "0", "1"]
     assert [label for _, label in read("data", label_column="Size")] == ["0", "1", "0", "1"]
 
 

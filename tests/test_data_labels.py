@@ -12,7 +12,6 @@ import pytest
 
 from gan_common import UserError
 from gan_common.data import DataSettings, DomainSettings, load_domains, load_images, matching_name
-from gan_common.data.rules import FIRST_RULES, following_rules
 from support import write_images
 from test_data_folders import folder, read
 
@@ -109,8 +108,6 @@ def test_a_one_hot_table_gives_the_names_of_its_columns(name):
     table = folder("a b c") / name
     table.write_text('image,Red Fox,dog,UNK,age\na,1.0,0.0,0,1\nb,0.0,1.0,0,7\nc,"1,00",0,0,0')
     assert read("data") == [(0, "Red Fox"), (1, "dog"), (2, "Red Fox")]
-    with following_rules(FIRST_RULES):
-        assert "dog" not in (load_images("data", 4).classes or ())
     table.write_text("image,fox,dog\na,1,1\nb,0,1\nc,1,0")
     assert load_images("data", 4).classes is None
     assert read("data", label_column="dog") == [(0, "1"), (1, "1"), (2, "0")]

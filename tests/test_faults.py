@@ -14,7 +14,7 @@ import pytest
 import train_cgan
 import train_dcgan
 import train_domain_adaptation
-from support import (
+from support import ROOT, (
     BIN,
     DCGAN,
     QUIET,
@@ -42,7 +42,7 @@ def flags(pictures):
 
 def edited(text, replacement):
     """A copy of train_dcgan.py with one edit."""
-    source = DCGAN.read_text()
+    source = (ROOT / "tests" / "copied_dcgan.py").read_text()
     assert source.count(text) == 1
     Path("mine.py").write_text(source.replace(text, replacement))
     return "mine.py"

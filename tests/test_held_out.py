@@ -15,7 +15,6 @@ import train_pix2pix
 from gan_common import UserError
 from gan_common.data import DataSettings, DomainSettings, PairSettings, load_crops, load_domains, load_pairs
 from gan_common.data.held_out import Contents
-from gan_common.data.rules import FIRST_RULES, following_rules
 from support import QUIET, config, train, write_images
 from toy import toy
 
@@ -236,35 +235,26 @@ def test_a_run_does_not_go_on_to_score_what_it_has_trained_on():
         train(train_pix2pix, f"{PIX2PIX} --data data --make-input grey --steps 2")
 
 
-def begin_as_the_release_did(script, flags, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("gan_common.run.resuming.TODAYS_RULES", FIRST_RULES)
-        train(script, f"{flags} --steps 1")
-    Path("run/config.json").write_text(
-        json.dumps({key: each for key, each in config("run").items() if key != "data_rules"})
-    )
-
-
-def test_an_earlier_run_keeps_its_pairs_in_every_later_launch(monkeypatch, capsys):
+def test_an_earlier_run_whose_pairs_were_misread_opens_and_is_pointed_to_init_from():
     write_table("mine.csv", rows=ROWS[:10])
     flags = f"{PIX2PIX} --data data --input-column A --output-column B --label-file mine.csv"
-    begin_as_the_release_did(train_pix2pix, flags, monkeypatch)
-    facts = config("run")["facts"]
-    capsys.readouterr()
-    for steps in (2, 3):
-        train(train_pix2pix, f"{flags} --steps {steps}")
-        assert config("run")["facts"] == facts and "An earlier release began this run" in capsys.readouterr().err
-    assert rows_of(pairs(label_file="mine.csv")) == ROWS[:10]  # once the run has ended
-    with following_rules(FIRST_RULES):
-        crops = pairs(label_file="mine.csv")
-    assert rows_of(crops) == [(n, 100 + n) for n in range(10)] and crops.training.describe() == facts["data"]
+    train(train_pix2pix, f"{flags} --steps 1")
+    then = {key: each for key, each in config("run").items() if key != "data_rules"}
+    then["facts"]["data"]["fingerprint"] = "of other pairs"
+    Path("run/config.json").write_text(json.dumps(then))
+    with pytest.raises(UserError, match="--init-from run"):
+        train(train_pix2pix, f"{flags} --steps 2")
+    train(train_pix2pix, f"{flags} --steps 1 --init-from run --output-dir new")
 
 
-def test_an_earlier_run_keeps_its_grey_target(monkeypatch):
+def test_an_earlier_run_keeps_its_grey_target():
     write_images("grey", {f"{'ab'[n % 2]}/{n}.png": picture(n)[..., 0] for n in range(10)})
     labelled("colour", range(20, 24))
     flags = "--backbone small --width 2 --batch-size 2 --wandb disabled --source grey --target colour --output-dir run"
-    begin_as_the_release_did(train_domain_adaptation, f"{flags} --eval-every 0", monkeypatch)
+    train(train_domain_adaptation, f"{flags.replace('--target colour', '--target grey')} --eval-every 0 --steps 1")
+    then = {key: each for key, each in config("run").items() if key != "data_rules"}
+    then["facts"]["domains"] = {key: each for key, each in then["facts"]["domains"].items() if key.startswith("source")}
+    Path("run/config.json").write_text(json.dumps(then))
     train(train_domain_adaptation, f"{flags} --eval-every 0 --steps 2")
     assert (config("run/export")["step"], config("run/export")["data"]["channels"]) == (2, 1)
 
@@ -272,7 +262,7 @@ def test_an_earlier_run_keeps_its_grey_target(monkeypatch):
 def test_an_earlier_run_refuses_data_that_was_split_before_it_was_opened():
     crops = load_crops(str(write("data", range(10))), 16, DataSettings())
     list(toy().run.steps())
-    Path("run/config.json").write_text(json.dumps(config("run") | {"data_rules": FIRST_RULES}))
+    Path("run/config.json").write_text(json.dumps(config("run") | {"data_rules": 1}))
     run = toy(steps=9).run
     run.track(data=crops.training)
     with pytest.raises(UserError, match="Load the data after"):

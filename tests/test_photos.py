@@ -16,7 +16,7 @@ import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
 from gan_common.evaluation import frechet_distance
-from gan_common.gan.adaptive import AdaptiveAugmentation
+from gan_common.gan.regulariser import AdaptiveAugmentation
 from gan_common.models import NetworkSettings, ProjectedDiscriminator, ResNetStages, build_networks
 from gan_common.models.backbones import ResNetFeatures
 from gan_common.trained import ScoreSettings, TrainedModel, score

@@ -1,22 +1,20 @@
 """The manual's recipes give plain PyTorch's values, on any layout."""
 
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
+import copied_dcgan
 import recipes_script
+import train_dcgan
 from gan_common.checking import check_layout
 from gan_common.data import dataset_stream
 from gan_common.run import load_export
 from gan_common.training import KeyedNoise, normal
 from recipes_script import Masks, recipes, segmenter
-from support import DCGAN, QUIET, TINY, assert_identical, is_a_trial, last_checkpoint, metrics, train
+from support import QUIET, TINY, assert_identical, is_a_trial, last_checkpoint, metrics, train
 from toy import toy
 
 
@@ -79,13 +77,8 @@ def test_keyed_noise_is_normal_and_new_for_each_call_sample_and_step():
     assert (rows.mean().item(), rows.std().item()) == pytest.approx((0, 1), abs=0.02)
 
 
-def test_the_regulariser_computes_what_the_script_spells_out(pictures):
-    source = DCGAN.read_text()
-    spelt_out = source[source.index("        is_due = ") : source.index("        loss = adversarial.discriminator")]
-    short = "        real_logits, fake_logits, penalties = regulariser.judge(D, real, fake, micro, step)\n"
-    source = source.replace(spelt_out, short).replace("partial(show, side=0)", "regulariser.show_real")
-    Path("mine.py").write_text(source.replace("partial(show, side=1)", "regulariser.show_fake"))
+def test_a_copy_of_the_released_script_computes_what_ours_does(pictures):
     flags = f"{TINY} {QUIET} --data {pictures} --steps 2 --loss wasserstein --r1-gamma 1 --r2-gamma 2 --penalty-every 2"
-    for run, file in {"short": "mine.py", "long": DCGAN}.items():
-        train(SimpleNamespace(**runpy.run_path(str(file))), f"{flags} --augment color cutout --output-dir {run}")
-    assert_identical(last_checkpoint("short"), last_checkpoint("long"))
+    for script in (copied_dcgan, train_dcgan):
+        train(script, f"{flags} --augment color cutout --augment-target 0.1 --output-dir {script.__name__}")
+    assert_identical(last_checkpoint("copied_dcgan"), last_checkpoint("train_dcgan"))

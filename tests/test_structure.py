@@ -8,8 +8,9 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "gan_common"
-# They may import each other.
-EVALUATORS = ["generation", "conditions", "adaptation", "plots", "translation", "segmentation"]
+# They may import each other, and their own task's files.
+EVALUATORS = [PACKAGE / "evaluation" / f"{each}.py" for each in ("generation", "conditions", "plots")]
+EVALUATORS += PACKAGE.glob("*/evaluator.py")
 
 
 def imports_of_ours(file):
@@ -25,16 +26,16 @@ def imports_of_ours(file):
     [
         *(ROOT / "scripts").glob("*.py"),
         *(PACKAGE / "gan").glob("*.py"),
-        *(PACKAGE / "evaluation" / f"{each}.py" for each in EVALUATORS),
+        *EVALUATORS,
     ],
-    ids=lambda file: file.name,
+    ids=lambda file: f"{file.parent.name}/{file.name}",
 )
 def test_only_public_names_are_imported(file):
     for module, name in imports_of_ours(file):
-        if file.parent.name == "gan" and module.startswith("gan_common.gan."):
+        if file.parent.name != "evaluation" and module.startswith(f"gan_common.{file.parent.name}."):
             continue
-        if file.parent.name == "evaluation" and module.startswith("gan_common.evaluation."):
-            if module.rpartition(".")[2] in EVALUATORS:
+        if file in EVALUATORS and module.startswith("gan_common.evaluation."):
+            if module.rpartition(".")[2] in [each.stem for each in EVALUATORS]:
                 continue
             module = "gan_common.evaluation"  # a package can't import from its own __init__
         assert name in getattr(importlib.import_module(module), "__all__", ()), f"{module}.{name}"

@@ -17,7 +17,6 @@ import train_domain_adaptation
 import train_pix2pix
 from gan_common import UserError
 from gan_common.data import DataSettings, PairSettings, load_crops, load_images, load_pairs
-from gan_common.data.rules import FIRST_RULES, following_rules
 from gan_common.trained import TrainedModel, TranslateSettings, write_predictions, write_translations
 from gan_common.trained.scoring import ScoreSettings, generator_subject
 from support import QUIET, TINY, config, train, write_images
@@ -131,7 +130,7 @@ def test_thirteen_bands_are_refused_with_a_line_that_converts_them(shape, planar
     assert load_images("new.tif", 16).images.shape == (1, 3, 16, 16)
 
 
-def test_profiles_are_applied_except_in_a_run_that_began_without(capsys):
+def test_profiles_are_applied(capsys):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
     write_images("data", {"4.png": deep(LEVELS)})
@@ -140,8 +139,6 @@ def test_profiles_are_applied_except_in_a_run_that_began_without(capsys):
     red, blue = [200, 30, 30], [30, 30, 200]
     assert load_images("data", 16).images[:, :, -1, -1].tolist() == [blue, blue, red, red, [255] * 3]
     assert "does not fit is ignored in 1 image" in capsys.readouterr().out
-    with following_rules(FIRST_RULES):
-        assert load_images("data", 16).images[:, :, -1, -1].tolist() == [red] * 4 + [[12] * 3]
 
 
 def write_pairs():

@@ -26,7 +26,7 @@ class RunState:
     origins: dict[str, str] = field(default_factory=dict)  # a note for each flag and value that the user did not type
     words: Words = Words()
     warnings: set[str] = field(default_factory=set)  # that have been printed
-    data_rules: int | None = None  # which release's, or None for today's
+    holds_out_by_position: bool = False  # as it did, if an early release began it
     close_as_failed: Callable[[], None] | None = None  # while it holds its folder
     # What it has changed in the process. That outlasts `finish`, because a script may still measure things afterwards.
     undo: ExitStack = field(default_factory=ExitStack)
@@ -50,4 +50,4 @@ def make_current(state: RunState) -> None:
 def fail_current_run() -> None:
     if _current.close_as_failed:
         _current.close_as_failed()
-    _current.data_rules = None
+    _current.holds_out_by_position = False

@@ -17,7 +17,8 @@ from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, warn
 from gan_common._internal.processes import require_agreement
 from gan_common._internal.waiting import waiting
-from gan_common.data import Domains, ImageSet, Part
+from gan_common.adaptation.domains import Domains, Part
+from gan_common.data import ImageSet
 from gan_common.evaluation.inputs import CHUNK
 from gan_common.evaluation.validation import validate
 from gan_common.run import Run

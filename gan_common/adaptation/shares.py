@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gan_common._internal.limits import Limits
-from gan_common.data import Domains
+from gan_common.adaptation.domains import Domains
 from gan_common.settings.fields import added
 from gan_common.training import Batch, MicroBatch, Player
 

@@ -106,7 +106,7 @@ def cached_images(
     form = replace(form, value_ranges=tuple(entry.value_ranges))
 
     def render(item: Item) -> np.ndarray:  # with new converters, because one keeps a note of each image
-        return _render(source, form, _converters(form, selection), item)
+        return _render(source, form, _converters(form), item)
 
     return ImagesOnDemand(shape, reader_of_source(source.read(), render, index, shape[1])), embeddings, entry
 
@@ -142,12 +142,9 @@ def _read_entry(folder: Path, identity: str) -> Entry | None:
     return entry if is_whole and is_current and entry.identity == identity else None
 
 
-def _converters(form: Form, selection: Selection) -> list[Converter]:
+def _converters(form: Form) -> list[Converter]:
     """For the images or inputs, and for the outputs."""
-    return [
-        Converter(each, selection.first_rules, form.is_for_comparing, form.label_map, form.channels == 4)
-        for each in form.value_ranges
-    ]
+    return [Converter(each, form.is_for_comparing, form.label_map, form.channels == 4) for each in form.value_ranges]
 
 
 def _render(source: Source, form: Form, converters: list[Converter], item: Item) -> np.ndarray:
@@ -173,7 +170,7 @@ def _share_cut(proportions: Any, form: Form) -> Any:
 def _build(
     folder: Path, identity: str, name: str, source: Source, selection: Selection, form: Form, max_unreadable: float
 ) -> Entry:
-    listing, converters = source.read_images(name), _converters(form, selection)
+    listing, converters = source.read_images(name), _converters(form)
     names, labels, captions, embedding_dim = list[str](), list[str | None](), list[str](), 0
 
     def keep(item: Item) -> None:

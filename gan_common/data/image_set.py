@@ -42,6 +42,8 @@ class ImageSet:
     """What a trained model needs to know to read new inputs as these were read. Exports keep it."""
     proportions: float = 1.0
     """The median of the images' widths over their heights, as they are stored."""
+    served: set[str] = field(default_factory=set, repr=False)
+    """Internal: has "labels" once a stream pairs the images with those, which tells the classes that train."""
 
     def __len__(self) -> int:
         return len(self.images)

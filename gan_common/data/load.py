@@ -21,7 +21,6 @@ from gan_common.data.decoding import require_readable
 from gan_common.data.held_out import THUMBNAIL_SIDE, Contents
 from gan_common.data.image_set import ImageSet
 from gan_common.data.pixels import Converter, Range, Size, to_pixels, upright_size
-from gan_common.data.rules import follows_first_rules
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.image_files import MAX_PIXELS, explain_failure
 from gan_common.data.sources.listing import Selection, Source, valid_text
@@ -151,7 +150,6 @@ def selection_for(
         settings.label_file,
         settings.encoding,
         every_file=every_file,
-        first_rules=follows_first_rules(),
         class_depth=settings.class_depth,
     )
 

@@ -41,7 +41,6 @@ class Converter:
     """
 
     value_range: Range | None = None
-    first_rules: bool = False  # the range is that of the file's type, and profiles are ignored
     is_for_comparing: bool = False  # an image's own range is rounded outwards, so that its brightness still counts
     label_map: bool = False  # the values are class numbers or class colours, and none may change
     four_channels: bool = False  # alpha or a fourth band is kept as it is, and is 255 where there is none
@@ -60,13 +59,11 @@ class Converter:
             image.draft(None, (2 * least_side,) * 2)
         tags, profile = getattr(image, "tag_v2", image.info.get("tags", {})), image.info.get("icc_profile")
         bands = tags.get(SAMPLESPERPIXEL, 1)
-        if self.first_rules and "tags" in image.info:
-            raise Image.UnidentifiedImageError
-        if not self.first_rules and _needs_read_bands(image, self.four_channels):
+        if _needs_read_bands(image, self.four_channels):
             image = read_bands(cast(Any, image).fp)
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's second frame is a preview
             self._events.append("only the first frame or page is read")
-        high_bytes, low_bytes = (image, None) if self.first_rules else _both_bytes(image)
+        high_bytes, low_bytes = _both_bytes(image)
         image = ImageOps.exif_transpose(high_bytes)
         values = np.asarray(image) if image.mode.startswith(("I", "F")) else image.info.get("values")
         if low_bytes:
@@ -85,11 +82,11 @@ class Converter:
             if np.asarray(fourth).min() < 255:
                 self._events.append(_LAID_OVER_WHITE)
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-            if np.ptp(np.asarray(image)[..., :3]) < _FAINTEST * np.ptp(np.asarray(fourth)) and not self.first_rules:
+            if np.ptp(np.asarray(image)[..., :3]) < _FAINTEST * np.ptp(np.asarray(fourth)):
                 if not self.is_for_comparing:
                     raise ValueError("it is white, and its shape is all in its transparency; --channels 4 keeps that")
                 image = fourth
-        if profile and not self.first_rules:
+        if profile:
             stored = image if image.mode == "CMYK" else image.convert(mode)
             try:
                 srgb = ImageCms.createProfile("sRGB")
@@ -120,24 +117,18 @@ class Converter:
         is_known = np.isfinite(values) & ~is_clear & (values != float(tags.get(_NO_DATA_TAG, "nan")))
         least, most = (float(values[is_known].min()), float(values[is_known].max())) if is_known.any() else (0, 0)
         given = self.value_range or image.info.get("usual_range")
-        if self.first_rules and not given:
-            white = 1 if image.mode == "F" else 65535
-            if not 0 <= values.min() <= values.max() <= white:
-                raise ValueError(f"its values are outside 0 to {white}")
-            scaled = values * np.float32(255 / white)
-        else:
-            low, high = given or _unless_flat(least, most)
-            if given:
-                self._events.append(f"{low:g} is read as black and {high:g} as white (--value-range)")
-            elif self.is_for_comparing:
-                step = 2.0 ** math.ceil(math.log2(high - low))
-                low, high = low // step * step, (low // step + 2) * step
-            elif is_known.any():
-                self._extremes.append(extremes := (least, *_bulk_of(values, is_known), most))
-                low, high = _range_of([extremes])
-            if is_known.any() and (least < low or most > high):
-                self._events.append(f"values outside {low:g} to {high:g} are clipped")
-            scaled = (np.where(is_known, values.astype(np.float64), low) - low) * 255 / (high - low)
+        low, high = given or _unless_flat(least, most)
+        if given:
+            self._events.append(f"{low:g} is read as black and {high:g} as white (--value-range)")
+        elif self.is_for_comparing:
+            step = 2.0 ** math.ceil(math.log2(high - low))
+            low, high = low // step * step, (low // step + 2) * step
+        elif is_known.any():
+            self._extremes.append(extremes := (least, *_bulk_of(values, is_known), most))
+            low, high = _range_of([extremes])
+        if is_known.any() and (least < low or most > high):
+            self._events.append(f"values outside {low:g} to {high:g} are clipped")
+        scaled = (np.where(is_known, values.astype(np.float64), low) - low) * 255 / (high - low)
         levels = np.rint(scaled.clip(0, 255)).astype(np.uint8)
         if tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
             levels = 255 - levels  # Pillow does this only for TIFFs of up to 8 bits
@@ -247,3 +238,7 @@ def _is_grey(image: Image.Image) -> bool:
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
     return image.mode in _GREY_MODES
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,13 +16,6 @@ from gan_common.training.streams import Draw, Stream
 _SHARE_OF_FREE_GPU_MEMORY = 0.25
 _MOST_BYTES_IN_RAM = 2**28  # above this, processes share the page cache in place of holding a copy each
 _STEPS_AHEAD = 4
-
-_served: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
-
-
-def is_served(array: np.ndarray | None) -> bool:
-    """Whether a stream has been made of this very array, which tells the labels that train from others."""
-    return id(array) in _served
 
 
 def array_stream(array: np.ndarray) -> Stream:
@@ -59,6 +51,8 @@ def image_stream(
     """
     if paired_with is not None and len(paired_with) != len(data):
         raise UserError(f"paired_with has {len(paired_with)} rows for {len(data)} images. It needs one for each.")
+    if paired_with is not None and paired_with is data.labels:
+        data.served.add("labels")
     served = _Rows([data.images] if paired_with is None else [data.images, paired_with], batch_size, rows)
 
     def stream(draw: Draw) -> Tensor | tuple[Tensor, ...]:
@@ -88,7 +82,6 @@ class _Rows:
     def __init__(self, arrays: Sequence[np.ndarray], batch_size: int | None, subset: np.ndarray | None) -> None:
         self._subset = np.arange(len(arrays[0])) if subset is None else subset
         self._arrays = arrays
-        _served.update({id(array): array for array in arrays if isinstance(array, np.ndarray)})
         self._batch_size = batch_size
         self._resident: list[Tensor] | None = None
         self._reader: ThreadPoolExecutor | None = None

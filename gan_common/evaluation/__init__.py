@@ -1,16 +1,23 @@
 """Scores through torch-fidelity, validation, and grids of pictures: our evaluators, and what they are made of."""
 
-from gan_common.evaluation.adaptation import AdaptationEvaluator, bnm, class_ami
-from gan_common.evaluation.base import BaseEvaluator
-from gan_common.evaluation.copying import check_copying
-from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, check_scoring, frechet_distance
-from gan_common.evaluation.generation import Evaluator
-from gan_common.evaluation.inputs import FixedInputs
-from gan_common.evaluation.metrics import feature_distance
-from gan_common.evaluation.pictures import picture_grid
-from gan_common.evaluation.segmentation import SegmentationEvaluator
-from gan_common.evaluation.translation import TranslationEvaluator
-from gan_common.evaluation.validation import fixed_subset, validate
+from typing import TYPE_CHECKING
+
+from gan_common._internal.on_demand import on_demand
+
+if TYPE_CHECKING:
+    from gan_common.adaptation.evaluator import AdaptationEvaluator, bnm, class_ami
+    from gan_common.evaluation.base import BaseEvaluator
+    from gan_common.evaluation.copying import check_copying
+    from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, check_scoring, frechet_distance
+    from gan_common.evaluation.generation import Evaluator
+    from gan_common.evaluation.inputs import FixedInputs
+    from gan_common.evaluation.metrics import feature_distance
+    from gan_common.evaluation.pictures import picture_grid
+    from gan_common.evaluation.validation import fixed_subset, validate
+    from gan_common.segmentation.evaluator import SegmentationEvaluator
+    from gan_common.translation.evaluator import TranslationEvaluator
+else:
+    __getattr__ = on_demand(__name__)
 
 __all__ = [
     "AdaptationEvaluator",

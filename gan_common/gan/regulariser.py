@@ -1,25 +1,46 @@
 """The random numbers and the state behind augmentation and the gradient penalties."""
 
-from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from gan_common.augment import AUGMENT_NOISE, Augmentation, diff_augment
-from gan_common.gan.adaptive import AdaptiveAugmentation
-from gan_common.gan.penalties import slope_penalty
+from gan_common.augment import AUGMENT_NOISE, Augmentation
 from gan_common.gan.settings import GANSettings
 from gan_common.models import ProjectedDiscriminator
 from gan_common.run import Run
-from gan_common.training import MicroBatch, Player, Step, Stream, uniform
+from gan_common.training import Player, Stream, uniform
+
+# If nearly all images are augmented, G learns to put the augmentation into its own.
+_HIGHEST_PROBABILITY = 0.8
+# The speed of adapting: an error of 1 in the mean sign moves the probability by 1 in this many images.
+_IMAGES_TO_ADAPT = 10_000
+
+
+class AdaptiveAugmentation:
+    """The probability of each kind of augmentation, which follows D's confidence (Karras et al. 2020)."""
+
+    def __init__(self, target: float, device: torch.device) -> None:
+        self._target = target
+        self.probability = torch.zeros((), device=device)
+
+    def update(self, real_sign: Tensor, batch_size: int) -> None:
+        """`real_sign` is the global batch's mean sign of D's logits on real images. It nears 1 as D memorises them.
+
+        The paper moves up or down by a fixed step. Ours follows the error, so rounding can't reverse it.
+        """
+        change = (real_sign - self._target) * (batch_size / _IMAGES_TO_ADAPT)
+        self.probability = (self.probability + change).clamp(0, _HIGHEST_PROBABILITY)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"probability": self.probability}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.probability = state["probability"].to(self.probability)
 
 
 class Regulariser:
     """What the settings' augmentation and penalties need: their random numbers, and the probability that adapts.
-
-    The GAN scripts spell out the mathematics. A script that need not change it can call `show_real`, `show_fake` and
-    `judge`, which compute the same.
 
     Args:
         settings: The script's settings.
@@ -75,57 +96,3 @@ class Regulariser:
         """Move the probability of adaptive augmentation, if that is on. Call it once in each step, after the turns."""
         if self._adaptive:
             self._adaptive.update(self._D.logged("real_sign"), self._settings.batch_size)
-
-    def show_real(self, images: Tensor, micro: MicroBatch) -> Any:
-        """What to give D in place of real images: augmented, and through its frozen backbone if it has one.
-
-        A micro-batch gets the same augmentation in every turn.
-
-        Args:
-            images: The real images.
-            micro: The micro-batch that they belong to.
-        """
-        return self._show(images, micro, side=0)
-
-    def show_fake(self, images: Tensor, micro: MicroBatch) -> Any:
-        """The same for generated images. As `then` of `Player.shared`, it runs once for both turns where it can.
-
-        Args:
-            images: The generated images.
-            micro: The micro-batch that they belong to.
-        """
-        return self._show(images, micro, side=1)
-
-    def judge(
-        self, D: Callable[[Any], Tensor], real: Any, fake: Any, micro: MicroBatch, step: Step
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """D(real), D(fake), and the weighted penalties that are due in this step, by name. Add those to D's loss.
-
-        R1 and R2 differentiate the same passes that the loss uses, which is why this makes them.
-
-        Args:
-            D: The discriminator, as a function of images alone.
-            real: What `show_real` gave.
-            fake: What `show_fake` gave.
-            micro: The micro-batch that they belong to.
-            step: The step.
-        """
-        cfg, is_due = self._settings, step.every(self._settings.penalty_every)
-        with_r1, with_r2 = is_due and cfg.r1_gamma > 0, is_due and cfg.r2_gamma > 0
-        if cfg.has_penalty:
-            real, fake = real.detach().requires_grad_(with_r1), fake.detach().requires_grad_(with_r2)
-        real_logits, fake_logits, penalties = D(real), D(fake), {}
-        if with_r1:
-            penalties["r1"] = cfg.penalty_every * cfg.r1_gamma / 2 * slope_penalty(real_logits, real)
-        if with_r2:
-            penalties["r2"] = cfg.penalty_every * cfg.r2_gamma / 2 * slope_penalty(fake_logits, fake)
-        if cfg.loss == "wasserstein":
-            between = torch.lerp(fake, real, micro.mix).detach().requires_grad_()
-            penalties["gp"] = cfg.gp_weight * slope_penalty(D(between), between, target_norm=1.0)
-        return real_logits, fake_logits, penalties
-
-    def _show(self, images: Tensor, micro: MicroBatch, side: int) -> Any:
-        if self._settings.augment:
-            is_applied = micro.coins[:, side] < self.probability if self._adaptive else None
-            images = diff_augment(images, micro.jitter[:, side], self._settings.augment, is_applied)
-        return self.project(images)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +22,14 @@ _CODE_STD = 0.2  # small, so that a network from an unconditional file starts ou
 _SAMPLES_IN_A_MEAN_STYLE = 1024
 
 
-class StyleGAN2Generator(Rebuildable):
+class _KnowsOtherCode:
+    @staticmethod
+    def from_other_code(tensors: dict[str, Tensor]) -> Any:
+        """Internal: for `fine_tune`."""
+        return import_module("gan_common.models.stylegan2_files").from_other_code(tensors)
+
+
+class StyleGAN2Generator(_KnowsOtherCode, Rebuildable):
     """The generator of Karras et al. 2020. Nothing holds its images inside [-1, 1].
 
     In train mode it mixes styles and draws new noise for each image. In eval mode it does not mix, and its noise is
@@ -124,7 +132,7 @@ class StyleGAN2Generator(Rebuildable):
         return torch.stack([self._map(many, each).mean(0) for each in distinct])[rows]
 
 
-class StyleGAN2Discriminator(Discriminator):
+class StyleGAN2Discriminator(_KnowsOtherCode, Discriminator):
     """The residual discriminator of Karras et al. 2020. `blocks` are named by the side of their input.
 
     Args:

@@ -1,11 +1,9 @@
 """Starting from weights that were trained elsewhere, and keeping chosen layers as they are."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
-from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +11,6 @@ from torch import Tensor, nn
 from gan_common._internal.messages import UserError, first_line, say, some_of
 from gan_common.data import matching_name
 from gan_common.data.sources.finding import could_be_hub_id
-from gan_common.models import StyleGAN2Discriminator, StyleGAN2Generator
 from gan_common.models.parts import ClassCode, EmbeddingCode, Modulation
 from gan_common.run.code import running_script
 from gan_common.run.run import Run
@@ -21,13 +18,12 @@ from gan_common.settings.command_line import flags_for
 from gan_common.settings.fields import location, split_settings
 from gan_common.storage.checkpoints import packed_digest
 from gan_common.storage.saved_weights import SavedWeights, plain_key, read_weights
-from gan_common.storage.stylegan2_files import NVIDIAS_CLAMP, from_other_code, reaches_the_clamp, sizes_of
 from gan_common.training.spectral import refit_spectral_norms, spectral_norms
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pkl")
 # The settings that decide the networks' shapes. A flag for a kind of network also turns off `--preset auto`.
 _KINDS = ("architecture", "generator", "backbone")
-_SHAPING = (
+SHAPING = (
     *_KINDS, "discriminator", "frozen_backbone", "image_size", "width", "max_width", "blocks", "halvings", "g_norm",
     "d_norm", "latent", "latent_dim", "latent_channels", "codes", "style_dim", "mapping_layers",
 )  # fmt: skip
@@ -56,9 +52,9 @@ def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> No
         networks: The networks, under the names that `--freeze` uses for them.
     """
     if settings.init_from and not run.has_trained:
-        # A script that brings another code base's own networks needs that code's names.
-        has_ours = any(isinstance(each, StyleGAN2Generator | StyleGAN2Discriminator) for each in networks.values())
-        saved = _read(settings, for_our_stylegan2=has_ours)
+        saved = read_init_files(settings)
+        for convert in {getattr(network, "from_other_code", None) for network in networks.values()} - {None}:
+            saved = saved.converted_by(convert)  # a network may know the names that other code gives its weights
         sections = _match_sections(saved, networks)
         advice = _how_to_fit(saved, run)
         if not sections:
@@ -80,57 +76,8 @@ def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> No
     _freeze(settings.freeze, networks)
 
 
-def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> dict[str, Any]:
-    """The settings that build the StyleGAN2 of `--init-from`, read from its shapes. Empty if it names no such network.
-
-    Args:
-        settings: Where to start from.
-        given: The names of the settings that flags gave. A file may need `clamp` among them.
-    """
-    if not settings.init_from:
-        return {}
-    saved = _read(settings, for_our_stylegan2=True)
-    sizes = sizes_of(saved.tensors)
-    if not sizes:
-        return {}
-    clamp = saved.settings.get("clamp", 0.0)
-    if clamp is None and "clamp" not in given and reaches_the_clamp(saved.tensors, sizes):
-        raise UserError(
-            "The StyleGAN2 of --init-from computes other results with a clamp than without, and the file does not say "
-            f"which it had.\nPass --clamp {NVIDIAS_CLAMP:g} if NVIDIA's ADA code trained it in mixed precision, and "
-            "--clamp 0 for a converted config-f or a run with --fp32. docs/gans.md shows how to save this in the file."
-        )
-    if any(key.endswith("D.last_convolution.weight") for key in saved.tensors):  # D has learnt what its groups show
-        sizes |= {name: saved.settings[name] for name in ("norm_group", "batch_size") if name in saved.settings}
-    return sizes | {"clamp": clamp or 0.0}
-
-
-def saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
-    """The settings that build the networks of `--init-from`, as far as they are known, and the preset of their run."""
-    saved = _read(settings, for_our_stylegan2=False)
-    if "architecture" in saved.settings:
-        sizes = {name: saved.settings[name] for name in _SHAPING if name in saved.settings and hasattr(settings, name)}
-        return sizes, (saved.preset or {}).get("name", "")
-    return _dcgan_sizes(saved.tensors), ""
-
-
-def _dcgan_sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Of a generator like that of PyTorch's example: transposed 4 x 4 convolutions in `main`, three layers apart."""
-    for first in [key for key in tensors if f".{key}".endswith(".main.0.weight")]:
-        keys = (f"{first.removesuffix('0.weight')}{number}.weight" for number in count(0, 3))
-        shapes = [tensors[key].shape for key in takewhile(tensors.__contains__, keys)]
-        if len(shapes) >= 4 and all(shape[2:] == (4, 4) for shape in shapes):
-            sizes = {"image_size": 2 * 2 ** len(shapes), "width": shapes[-1][0], "latent_dim": shapes[0][0]}
-            return {"architecture": "dcgan", **sizes}
-    return {}
-
-
-def _read(settings: FineTuneSettings, *, for_our_stylegan2: bool) -> SavedWeights:
-    saved = read_weights([_locate(each) for each in settings.init_files])
-    if for_our_stylegan2 and (converted := from_other_code(saved.tensors)):
-        tensors, their_settings = converted
-        return SavedWeights(tensors, None, their_settings)
-    return saved
+def read_init_files(settings: FineTuneSettings) -> SavedWeights:
+    return read_weights([_locate(name) for name in settings.init_files])
 
 
 def _locate(name: str) -> Path:
@@ -207,7 +154,7 @@ def _misfit(network: nn.Module, saved: SavedWeights, prefix: str) -> str | None:
 
 def _how_to_fit(saved: SavedWeights, run: Run) -> str:
     then, (now, _) = saved.settings, split_settings(run.settings)
-    shapes = {name: then[name] for name in _SHAPING if name in then and name in now}
+    shapes = {name: then[name] for name in SHAPING if name in then and name in now}
     if changed := {name: value for name, value in shapes.items() if value != now[name]}:
         listed = "; ".join(f"{name} was {then[name]} and is {now[name]}" for name in changed)
         needed = changed

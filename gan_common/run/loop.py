@@ -181,8 +181,7 @@ class Loop:
             output.save_row()
             require_sound_weights(self._tracked.by_name, output.step)
             state = self._tracked.state()
-            origin_of = output.origin_of if self._accelerator.is_main_process else None
-            models = self._tracked.models.for_a_checkpoint(output.step, origin_of)
+            models = self._tracked.models.for_a_checkpoint(output.step, output.origin)
             on_main(lambda: output.save_checkpoint(state, models, self.evaluations.owed))
         for each in hooks:
             each.on_checkpoint(output.step, output.folder.path)

@@ -1,7 +1,6 @@
 """What a run writes, to its folder and to W&B: its config, a row for each step, checkpoints, exports and a summary."""
 
 import math
-import re
 import shlex
 import time
 from pathlib import Path
@@ -48,7 +47,7 @@ class Output:
         self._scores: dict[str, Score] = {}  # those in the row
         self._latest_scores: dict[str, tuple[int, Score]] = {}  # each with its step
         self._config: dict[str, Any] = {}
-        self._origin: dict[str, Any] = {}  # what exports say of the run
+        self.origin: dict[str, Any] = {}  # what exports say of the run
         self._settings, self._accelerator, self._tracked, self._state = settings, accelerator, tracked, state
         self._script = running_script(settings)
         self._wandb = WandbLog(settings, accelerator)
@@ -66,8 +65,7 @@ class Output:
         before = self._config = earlier_config(self.folder, settings, tracked.sources)
         require_same_data(self.folder, earlier, facts | protocols)
         recipe = Recipe(settings)
-        self._origin = {"script": script, "recipe": recipe.public(tracked.sources), **tracked.data_for_exports()}
-        self._origin["data_rules"] = earlier.data_rules
+        self.origin = {"script": script, "recipe": recipe.public(tracked.sources), **tracked.data_for_exports()}
         start = find_start(self.folder, settings, before)
         if start.was_finished:
             return start
@@ -192,7 +190,7 @@ class Output:
             score = next((each["latest"] for each in scores.values() if each.get("latest_weights") == weights), None)
             if (named := self._latest_scores.get(score_key)) and named[0] == self.step:
                 score = named[1]
-            write_export(folder, network, self.step, score, self.origin_of(name))
+            write_export(folder, network, self.step, score, self.origin)
 
     def stop(self, stop_signal: int | None) -> None:
         """Without a signal, an error has ended the run."""
@@ -258,13 +256,7 @@ class Output:
         best = our_description(folder)
         sign = 1 if score["better"] == "lower" else -1
         if best is None or sign * score["value"] <= sign * best["score"]["value"]:
-            write_export(folder, network, self.step, score, self.origin_of(score["key"]))
-
-    def origin_of(self, name: str) -> dict[str, Any]:
-        """An export or a score called `b-to-a` takes images like the data tracked as `b`, and others like the first."""
-        ranges = {tracked: data.value_range for tracked, data in self._tracked.data.items()}
-        match = re.search(r"([^\W_]+)[-_]to[-_]", name)
-        return self._origin | {"value_range": ranges.get(match[1] if match else "", next(iter(ranges.values()), None))}
+            write_export(folder, network, self.step, score, self.origin)
 
     def _axes(self) -> dict[str, float]:
         elapsed = time.perf_counter() - self._clock_zero

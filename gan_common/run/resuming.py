@@ -7,12 +7,12 @@ from typing import Any
 
 from gan_common._internal.messages import UserError, say, warn
 from gan_common.data.image_set import TRAINING_ROWS
-from gan_common.data.rules import FIRST_RULES, TODAYS_RULES
 from gan_common.run.recipe import Facts, Recipe, require_same_facts
 from gan_common.settings.fields import RunSettings
 from gan_common.storage.checkpoints import load_newest_checkpoint
 from gan_common.storage.export import export_description
 from gan_common.storage.folder import RunFolder
+from gan_common.storage.migrations import DATA_RULES
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Earlier:
     horizon: int
     has_trained: bool = False  # whether the weights will come from the run folder
     facts: Facts = field(default_factory=dict)
-    data_rules: int = TODAYS_RULES
+    data_rules: int = DATA_RULES
     group_size: int = 0
 
 
@@ -46,32 +46,24 @@ def earlier_config(folder: RunFolder, settings: RunSettings, sources: set[str] |
 def read_earlier(folder: RunFolder, settings: RunSettings) -> Earlier:
     config = earlier_config(folder, settings, sources=None)
     if not config:
-        return Earlier(settings.steps, data_rules=TODAYS_RULES)
+        return Earlier(settings.steps)
     has_checkpoint = any(folder.checkpoints.glob("step-*"))
     return Earlier(
         horizon=config["schedule_steps"] if has_checkpoint else settings.steps,
         has_trained=has_checkpoint or _exported_step(folder) >= settings.steps,
         facts=config.get("facts", {}),
-        data_rules=config.get("data_rules", FIRST_RULES),
+        data_rules=config.get("data_rules", 1),
         group_size=config.get("layout", {}).get("group_size", 0),
     )
 
 
 def require_same_data(folder: RunFolder, earlier: Earlier, facts: Facts) -> None:
-    if earlier.data_rules == FIRST_RULES and any(TRAINING_ROWS in each for each in facts.values()):
+    if earlier.data_rules < DATA_RULES and any(TRAINING_ROWS in each for each in facts.values()):
         raise UserError(
             f"An earlier release began {folder.path}, and held out other images than this one does.\n"
             "Load the data after the line that makes the Run, and it will keep them."
         )
-    try:
-        require_same_facts(folder.path, earlier.facts, facts)
-    except UserError as error:
-        if earlier.data_rules != FIRST_RULES:
-            raise
-        raise UserError(
-            f"{error}\nIf nothing has changed, the release that began it read the data in another way. Try "
-            "--class-depth or --label-file."
-        ) from error
+    require_same_facts(folder.path, earlier.facts, facts)
 
 
 def find_start(folder: RunFolder, settings: RunSettings, config: dict[str, Any]) -> Start:

@@ -16,7 +16,8 @@ from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, warn
 from gan_common._internal.processes import require_agreement
 from gan_common._internal.run_state import RunState, Words, make_current
-from gan_common.models import ResNetStages
+from gan_common.data import ImageSet
+from gan_common.models.backbones import ResNetStages
 from gan_common.run.batch_layout import (
     choose_layout,
     inference_rows,
@@ -30,7 +31,9 @@ from gan_common.run.resuming import Start, read_earlier
 from gan_common.run.tracked import Tracked
 from gan_common.settings.command_line import origins_of
 from gan_common.settings.fields import RunSettings
+from gan_common.storage.export import OWN_FACTS
 from gan_common.storage.kept_models import Model
+from gan_common.storage.migrations import DATA_RULES
 from gan_common.training import EMA, Player, Step, signature
 from gan_common.training.layout import Layout
 
@@ -77,7 +80,7 @@ class Run:
         self._output = Output(settings, accelerator, self._tracked, self._state)
         self._loop = Loop(settings, accelerator, self._tracked, self._output)
         self._earlier = on_main(lambda: read_earlier(self._output.folder, settings))
-        self._state.data_rules = self._earlier.data_rules
+        self._state.holds_out_by_position = self._earlier.data_rules < DATA_RULES
         self.has_trained: bool = self._earlier.has_trained
         """Whether this launch continues an earlier one, so that the weights will come from the run folder."""
         self.horizon: int = self._earlier.horizon
@@ -237,6 +240,17 @@ class Run:
         """
         self._tracked.models.add(name, model, statistics_inputs)
 
+    def note_inputs(self, network: nn.Module, data: ImageSet) -> None:
+        """Say which images a network takes, so that its exports read new ones in their range of values.
+
+        Without it, they are the first that the run tracks.
+
+        Args:
+            network: A player's network, or a part of one.
+            data: The images.
+        """
+        vars(network)[OWN_FACTS] = {"value_range": data.value_range}
+
     def evaluator_name(self, wanted: str = "") -> str:
         """A name that no other evaluator of this run has, to put into the keys of an evaluator's scores and pictures.
 
@@ -289,7 +303,7 @@ class Run:
                 usual = " A few are usual in fp16." if player.updater.scaler.is_enabled() else ""
                 warn(f"{name} skipped {skipped:,} update(s) whose gradient was not finite.{usual}")
         on_main(lambda: self._output.finish(ran_out_of_time=self._loop.ran_out_of_time))
-        self._state.data_rules = None
+        self._state.holds_out_by_position = False
 
     @property
     def inference_rows(self) -> int:

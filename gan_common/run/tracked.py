@@ -12,8 +12,7 @@ from gan_common._internal.digests import state_digest
 from gan_common._internal.messages import UserError, some_of, warn
 from gan_common._internal.private_names import tree_leaves
 from gan_common._internal.processes import from_all
-from gan_common.data import Domains, ImageSet
-from gan_common.data.serving import is_served
+from gan_common.data import ImageSet
 from gan_common.storage.checkpoints import pack, unpack
 from gan_common.storage.kept_models import KeptModels
 from gan_common.training import Batch, Players, signature
@@ -27,7 +26,7 @@ class Tracked(Players):
     def __init__(self, accelerator: Accelerator, seed: int) -> None:
         super().__init__(accelerator, seed=seed)
         self.models = KeptModels(self.by_name)
-        self.data: dict[str, ImageSet | Domains] = {}
+        self.data: dict[str, Any] = {}  # each an `ImageSet`, or several in one, such as `Domains`
         self.first_tensors: set[str] = set()  # the digests of those that this launch began with
         self.turns.on_call, self.turns.around_a_first_turn = signature.remember, self._remembering_parts
 
@@ -35,7 +34,7 @@ class Tracked(Players):
         for name, tracked in objects.items():
             if (self.tracked() | self.data).get(name, tracked) is not tracked:
                 raise UserError(f"Something else is tracked as {name} already. Give each object a name of its own.")
-            if isinstance(tracked, ImageSet | Domains):
+            if hasattr(tracked, "describe") and hasattr(tracked, "paths"):
                 self.data[name] = tracked
             else:
                 super().track(**{name: tracked})
@@ -53,11 +52,12 @@ class Tracked(Players):
         """Of several sets, the one whose labels are trained on. Where that is in doubt, no classes are named."""
         sets = list(self.data.values())
         labelled = [each for each in sets if each.classes]
-        likely = [each for each in labelled if isinstance(each, Domains) or is_served(each.labels)] or labelled
+        likely = [each for each in labelled if not isinstance(each, ImageSet) or each.served] or labelled
         is_clear = len({tuple(each.classes or ()) for each in likely}) == 1
         main = likely[0] if is_clear else next(iter(sets), None)
         facts = main.export_facts if isinstance(main, ImageSet) else {}
         return {
+            "value_range": sets[0].value_range if sets else None,
             "data_fingerprint": main.fingerprint if isinstance(main, ImageSet) else None,
             "data": {"channels": main and main.channels, "classes": likely[0].classes if is_clear else None, **facts},
         }

@@ -20,6 +20,7 @@ from gan_common.storage.rebuilding import OwnNetwork, arguments_of, make_check, 
 from gan_common.training import attributes, signature
 
 EXPORT_FILES = ("README.md", "model.safetensors", "config.json")
+OWN_FACTS = "gan_common_export_facts"  # on a network, so that they go wherever a copy of it goes
 _FORMAT_VERSION = 2
 _PLAIN = int, float, str, type(None)  # the attributes that JSON can hold
 
@@ -63,6 +64,7 @@ def describe(
         "step": step,
         "score": score,
         **origin,
+        **vars(network).get(OWN_FACTS, {}),
         "attributes": {path: each for path, each in attributes.changed(network).items() if isinstance(each, _PLAIN)},
         "signature": called_with,
         "check": check,

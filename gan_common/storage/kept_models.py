@@ -58,15 +58,15 @@ class KeptModels:
     def add(self, name: str, model: Model, inputs: Iterable[Sequence[Tensor]]) -> None:
         self._kept[name] = _Kept(model, inputs)
 
-    def for_a_checkpoint(self, step: int, origin_of: Callable[[str], dict[str, Any]] | None) -> dict[str, Any]:
-        """Every process calls it. Only the one that saves passes `origin_of`, and gets the models."""
+    def for_a_checkpoint(self, step: int, origin: dict[str, Any]) -> dict[str, Any]:
+        """Every process calls it. Only the one that saves has an `origin`, and gets the models."""
         modes = {layer: layer.training for each in self.players.values() for layer in each.network.modules()}
         models = {}
         for name, kept in (self._kept or self._default()).items():
             try:
                 network = kept.model.for_inference() if isinstance(kept.model, Player | EMA) else kept.model()
-                if origin_of:
-                    description = json.dumps(describe(network, step, None, origin_of(name))[0])
+                if origin:
+                    description = json.dumps(describe(network, step, None, origin)[0])
                     models[name] = {"description": description, "weights": network.state_dict()} | self._measuring(kept)
             except Exception as error:  # the checkpoint matters more
                 warn(f"The checkpoints hold no model to use before the run ends: {first_line(error)}", once=True)

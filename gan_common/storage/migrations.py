@@ -3,7 +3,20 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
+from gan_common._internal.messages import warn
 from gan_common._internal.private_names import tree_leaves
+from gan_common.training.streams import keyed_rng
+
+DATA_RULES = 2  # in config.json. With 1, or with none, images were held out by their position
+
+
+def split_by_position(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that trained, and the `count` that were held out."""
+    warn("An earlier release began this run, so it keeps its held-out images, copies of which may train.", once=True)
+    order = keyed_rng("held out").permutation(rows)
+    return np.sort(order[count:]), np.sort(order[:count])
 
 
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,11 @@ class SavedWeights:
     script: str | None = None  # likewise
     preset: dict[str, Any] | None = None  # its name and its settings
 
+    def converted_by(self, convert: Any) -> "SavedWeights":
+        """`convert` gives the tensors under our names, with the settings that they show, or else None."""
+        converted = convert(self.tensors)
+        return SavedWeights(converted[0], None, converted[1]) if converted else self
+
 
 def plain_key(key: str) -> str:
     """The name that a tensor has without DDP, torch.compile and spectral norm."""

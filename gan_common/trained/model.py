@@ -21,9 +21,7 @@ from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data import TextModel
 from gan_common.data.load import checked_range
-from gan_common.data.pairs import as_picture
-from gan_common.data.pixels import Converter, Range
-from gan_common.data.rules import FIRST_RULES
+from gan_common.data.pixels import Converter, Range, as_picture
 from gan_common.data.serving import to_unit_range
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.pictures import to_uint8
@@ -213,16 +211,11 @@ class TrainedModel:
     def _translator(self) -> Translator:
         return self.translator()
 
-    @property
-    def data_rules(self) -> int:
-        """Internal: the version of the rules that its run read images by."""
-        return self.config.get("data_rules", FIRST_RULES)
-
     def converter(self, value_range: Range | None = None) -> Converter:
         """Internal: reads pixels as its run did, unless a range is given."""
         value_range = checked_range(value_range or self.config.get("value_range"))
         has_four = self.config["data"].get("channels") == 4
-        return Converter(value_range, self.data_rules == FIRST_RULES, four_channels=has_four)
+        return Converter(value_range, four_channels=has_four)
 
     @property
     def image_shape(self) -> tuple[Literal[1, 3], int, int]:

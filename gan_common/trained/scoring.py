@@ -23,7 +23,6 @@ from gan_common._internal.waiting import waiting
 from gan_common.data import DataSettings, ImageSet, load_images, matching_name
 from gan_common.data.load import stored_sizes
 from gan_common.data.pixels import Size
-from gan_common.data.rules import following_rules
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation import EvalSettings, FixedInputs, check_copying, check_scoring, fixed_subset
 from gan_common.evaluation.extractors import (
@@ -138,8 +137,7 @@ def generator_subject(path: str, settings: ScoreSettings, device: torch.device) 
         size = f"{picture.width} x {picture.height}"
         raise UserError(f"This generator is scored at its own size, {size}. Leave out --image-size.")
     recipe = model.config["recipe"] | run.get("recipe", {})
-    with following_rules(model.data_rules):
-        source, real = _real_images(model, (picture.height, picture.width), recipe, settings)
+    source, real = _real_images(model, (picture.height, picture.width), recipe, settings)
     if model.config["data_fingerprint"] not in (None, real.fingerprint):
         warn("These are not the images that the run was trained on, so the score will differ from the logged one.")
 

@@ -20,8 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from gan_common._internal.messages import is_out_of_memory
 from gan_common._internal.waiting import waiting
-from gan_common.data.pairs import as_picture
-from gan_common.data.pixels import Size
+from gan_common.data.pixels import Size, as_picture
 
 TILE_SIZE = 1024
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
@@ -13,7 +13,6 @@ from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.waiting import waiting
 from gan_common.data.load import DataSettings, selection_for
-from gan_common.data.pairs import half_of
 from gan_common.data.pixels import Converter, Range
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.image_files import explain_failure
@@ -22,6 +21,7 @@ from gan_common.trained.model import TrainedModel
 from gan_common.trained.outputs import PictureFolder
 from gan_common.trained.tiles import TILE_SIZE
 from gan_common.trained.translator import RefusedPicture
+from gan_common.translation.pairs import half_of
 
 _SMALLEST_TILE = 256
 
@@ -97,7 +97,7 @@ def write_pictures(
     """Write a PNG of `make(picture)` for each image of a source, which is read as the model's training images were."""
     converter = model.converter(reading.value_range)
     selection = selection_for(reading, prefer_test=True, every_file=True)
-    found = find_source(source, replace(selection, first_rules=converter.first_rules))
+    found = find_source(source, selection)
     folder = PictureFolder(output_dir, model, [found.path] if found.path else [])
     folder.refuse_other_pictures()
     listing, paths, taken, unreadable, renamed = found.read_images(source), [], set[str](), [], []

@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError, is_out_of_memory
-from gan_common.data.pairs import ENLARGEMENT, SAME_SHAPE, as_grey, read_as, resize_pixels, with_reversed_bits
 from gan_common.data.pixels import Converter, to_pixels
 from gan_common.data.serving import to_unit_range
 from gan_common.trained.tiles import TILE_SIZE, Tiles
 from gan_common.training.randomness import repeatable
+from gan_common.translation.pairs import ENLARGEMENT, SAME_SHAPE, as_grey, read_as, resize_pixels, with_reversed_bits
 
 MOST_PIXELS = 250_000_000  # of a result. It takes 1 GB as a picture, and up to as much again while it is written.
 

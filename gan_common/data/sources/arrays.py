@@ -68,7 +68,7 @@ def list_arrays(path: Path, selection: Selection) -> Listing:
         return _list_pairs(path, selection)
     arrays, notes = _load(path, selection)
     images, shape_notes = _channels_last(path, arrays.pop(_choose_images(path, arrays, selection.image_column)))
-    to_image = _converter(path, images, selection.first_rules)
+    to_image = _converter(path, images)
     if selection.label_file and selection.label_file != NO_LABEL_FILE:
         arrays = {"label": _label_array(Path(selection.label_file).expanduser(), len(images))}
     if unfitting := [name for name, array in arrays.items() if array.shape[:1] != images.shape[:1]]:
@@ -182,18 +182,17 @@ def _channels_last(path: Path, images: np.ndarray) -> tuple[np.ndarray, list[str
     )
 
 
-def _converter(path: Path, images: np.ndarray, first_rules: bool) -> Callable[[np.ndarray], Image.Image]:
+def _converter(path: Path, images: np.ndarray) -> Callable[[np.ndarray], Image.Image]:
     """8-bit images are often kept in another type, as 0 to 1, -1 to 1 or 0 to 255. Any other array is deep."""
     if images.dtype == np.uint8 or not images.size:
         return Image.fromarray
     if images.dtype.kind not in "buif" or not np.isfinite(images[0]).any():
         raise UserError(f"The images in {path} are {images.dtype} values that are not numbers.\n{_HOW_TO_SAVE}")
     least, most, usual = float(images.min()), float(images.max()), None
-    ranges = [*_USUAL_RANGES, (0, 65535)] if first_rules else _USUAL_RANGES
-    for black, white in ranges:
+    for black, white in _USUAL_RANGES:
         if black <= least and most <= white:
             levels = (images[:_LOOKED_AT].astype(np.float64) - black) * 255 / (white - black)
-            usual = (black, white) if first_rules or np.allclose(levels, levels.round(), atol=0.1) else None
+            usual = (black, white) if np.allclose(levels, levels.round(), atol=0.1) else None
             break
     return partial(image_of_values, usual_range=usual, is_deep_array=usual is None)
 
@@ -217,7 +216,7 @@ def _choose_labels(
     cells = {name: _one_for_each_row(array) for name, array in arrays.items()}
     columns = [name for name in cells if cells[name] is not None]
     nested = [name for name in cells if cells[name] is None]
-    column, notes = choose_label_column(columns, [], lambda name: cells[name] or [], selection, nested)
+    column, notes = choose_label_column(columns, [], selection, nested)
     if not column:
         return None, None, notes
     name = column if column in saved_names else next(filter(_LABEL_ARRAY.fullmatch, saved_names))

@@ -117,7 +117,7 @@ def _list_folder(path: Path, tree: Tree, selection: Selection) -> Listing:
 def _list_loose_files(path: Path, tree: Tree, selection: Selection) -> Listing:
     _refuse(selection, "A folder or archive of files", "config")
     images = list(filter(is_image_name, tree.stamps))
-    if (datasets := find_downloads(tree.stamps)) and not (images and selection.first_rules):
+    if datasets := find_downloads(tree.stamps):
         _refuse(selection, "MNIST or CIFAR", "image_column", "embedding_column", "captions", "label_file")
         listing = list_download(_dataset_name(path), datasets, tree.stamps, tree.read_bytes, selection)
         return _noting(listing, images, "files of MNIST or CIFAR")

@@ -37,7 +37,7 @@ def list_tree(tree: Tree, selection: Selection) -> Listing:
         return Listing(0, [], notes=_other_files(tree, []))
     index = ImageIndex(images, tree.absolute_prefix, selection.encoding)
     metadata = declared_metadata(tree, index, selection)
-    is_enough = selection.first_rules or selection.names_a_column or metadata.gives_labels_or_splits
+    is_enough = selection.names_a_column or metadata.gives_labels_or_splits
     beside = _captions_beside(tree, images, selection)
     if selection.captions and not selection.names_a_column:
         is_enough = any(map(is_caption_name, metadata.columns))
@@ -124,16 +124,13 @@ def _classes(tree: Tree | None, folders: dict[str, Folder], selection: Selection
     are_numbered = all(len(name) == 5 and name.isdigit() for name in branches)
     if not branches or (are_numbered and (tree is None or is_stylegan_dataset(tree))):
         return {}, ""
-    deepest, parents = max(map(len, held)), {folder[:level] for folder in held for level in range(len(folder))}
-    depth = min(top + (selection.class_depth or 1), deepest)
-    if selection.first_rules and not selection.class_depth:
-        depth = min(len(each) for each in held if len(each) > top and (held[each] > 1 or each not in parents))
+    depth = min(top + (selection.class_depth or 1), max(map(len, held)))
     class_of = _class_names(held, top, depth)
 
     # A class that is divided into subfolders may be only a group of classes, unless it has images of its own.
     subfolders = Counter(each[:depth] for each in {folder[: depth + 1] for folder in held if len(folder) > depth})
     divided = [folder for folder, count in subfolders.items() if count > 1]
-    if not divided or any(folder in held for folder in divided) or selection.class_depth or selection.first_rules:
+    if not divided or any(folder in held for folder in divided) or selection.class_depth:
         return class_of, ""
     upper, lower = (some_of(sorted(set(_class_names(held, top, each).values())), 5) for each in (depth, depth + 1))
     return class_of, f"the classes may be {upper} (--class-depth 1), or else {lower} (--class-depth 2)"
@@ -153,7 +150,7 @@ def _labels_in_rows(
     rows: Rows, columns: list[str], declared: str | None, selection: Selection
 ) -> tuple[str | None, dict[str, str | None], list[str]]:
     typed = [each for each in columns if each == declared]
-    column, notes = choose_label_column(columns, typed, lambda column: [row.get(column) for _, row in rows], selection)
+    column, notes = choose_label_column(columns, typed, selection)
     labels: dict[str, str | None] = {}
     if column is None:
         return None, labels, notes

@@ -34,7 +34,6 @@ class Selection:
     encoding: str | None = None
     partner_column: str | None = None  # a second column of images: each row is then one item, with a `partner`
     every_file: bool = False  # of a folder or an archive, whatever its split, unless `split` names one
-    first_rules: bool = False  # for a run that an earlier release began, which keeps the reading that it had
     class_depth: int | None = None
     captions: bool = False
     caption_column: str | None = None

@@ -136,8 +136,6 @@ def found_metadata(
         columns, is_useful = metadata.columns, metadata.gives_labels_or_splits and not has_class_folders
         if selection.captions:
             is_useful = any(map(is_caption_name, columns))
-        elif selection.first_rules:
-            is_useful = len(listed) > len(images) / 2 and not has_class_folders
         elif has_class_folders and not (selection.names_a_column or selection.takes_all):
             splits = {str(row.get("split")) for image, row in metadata.rows if image in listed}
             if are_splits(splits, Selection()):
@@ -160,7 +158,7 @@ def found_metadata(
     if len(useful) == 1:
         using = f"using the table {useful[0].tables[0]}; --label-file {NO_LABEL_FILE} ignores it"
         return replace(useful[0], notes=[using, *notes, *useful[0].notes])
-    if useful and (selection.partner_column or not (selection.first_rules or selection.takes_all)):
+    if useful and (selection.partner_column or not selection.takes_all):
         readings = [f"--label-file {each.tables[0]} reads its {len(each.rows):,} row(s)" for each in useful[:10]]
         raise SeveralTables(
             "Several tables describe these images. Choose one, or join them in one with a column called split.\n  "
@@ -213,7 +211,7 @@ def _read_table(tree: Tree, table: str, index: ImageIndex, selection: Selection)
     text, notes = decode_text(table, _read_bytes(tree, table), selection.encoding)
     rows = table_rows(table, text, is_header, index.could_name_an_image, selection)
     columns = list(rows[0]) if rows else []
-    if list(map(plain_name, columns)) == _PREDICTED_COLUMNS and not (selection.label_file or selection.first_rules):
+    if list(map(plain_name, columns)) == _PREDICTED_COLUMNS and not selection.label_file:
         return Metadata([table], [], [f"{table} {_GUESSES}"])
     split = find_split_column(columns, lambda column: (row.get(column) for row in rows), selection)
     # The usual headers come first, and a bare `id` last, because it may only count the rows.
@@ -247,7 +245,7 @@ def _read_table(tree: Tree, table: str, index: ImageIndex, selection: Selection)
     if ONE_HOT in columns:
         return Metadata([table], kept, notes, ONE_HOT)
     others = [each for each in columns if each not in (*headers, split, "text", "caption")]
-    is_for_labels = (selection.label_file or "label" in Path(table).name.lower()) and not selection.first_rules
+    is_for_labels = selection.label_file or "label" in Path(table).name.lower()
     return Metadata([table], kept, notes, others[0] if is_for_labels and len(others) == 1 else None)
 
 

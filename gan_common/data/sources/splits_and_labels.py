@@ -76,7 +76,6 @@ def choose_condition_column(columns: Sequence[str], selection: Selection) -> str
 def choose_label_column(
     columns: Sequence[str],
     typed: Sequence[str],
-    values: Callable[[str], list[Any]],
     selection: Selection,
     nested: Sequence[str] = (),
 ) -> tuple[str | None, list[str]]:
@@ -91,9 +90,7 @@ def choose_label_column(
     by_name = [each for name in _LABEL_NAMES for each in typed or columns if plain_name(each) == name]
     if not typed and not by_name and (unusable := list(filter(is_label_name, nested))):
         return None, [_holds_lists(unusable[0])]
-    candidates = (
-        list(typed) or by_name or [each for each in columns if selection.first_rules and _repeats(values(each))]
-    )
+    candidates = list(typed) or by_name
     if candidates == [ONE_HOT]:
         return ONE_HOT, [ONE_HOT_NOTE]
     if len(candidates) == 1:
@@ -138,11 +135,6 @@ def class_name(value: Any, column: str = "label") -> str | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return str(value).strip() or None
-
-
-def _repeats(values: list[Any]) -> bool:
-    """Earlier releases took such a column for the labels."""
-    return all(isinstance(value, int | str | None) for value in values) and 1 < len(set(values)) <= len(values) / 2
 
 
 @dataclass(frozen=True)
@@ -224,7 +216,7 @@ def _are_split_folders(names: set[str], divided: set[str], selection: Selection)
     """`divided` are those that have subfolders. Folders that could as well be classes are refused."""
     known = list(filter(None, map(split_name, sorted(names))))
     training = [each.name for each in known if each.role == "train"]
-    if selection.split or selection.first_rules or not training:
+    if selection.split or not training:
         return are_splits(names, selection)
     if len(known) == len(names):
         is_clear = are_splits(names, selection)
@@ -310,9 +302,7 @@ def _could_name_a_split(cell: Any) -> bool:
 def choose_split_in_column(cells: Iterable[Any], selection: Selection) -> tuple[str | None, list[str]]:
     """The value of a split column to keep, or None to keep every row."""
     names = set(map(str, cells))
-    has_training = (
-        len(names) > 1 and "train" in map(split_role, names) and not (selection.first_rules or selection.split)
-    )
+    has_training = len(names) > 1 and "train" in map(split_role, names) and not selection.split
     if has_training or are_splits(names, selection):
         return choose_split(names, selection)
     return None, ["using every row, whatever its split column says; choose with --split"] if len(names) > 1 else []

@@ -47,7 +47,6 @@ class Table:
     rows: Callable[[list[str]], Iterator[dict[str, Any]]]  # of these columns, a few in memory at a time
     row: Callable[[list[str], int], dict[str, Any]]  # these columns of one row
     folder: Path  # what relative image paths start from
-    partitions: tuple[str, ...] = ()  # the columns that are written in folders' names
 
     def values(self, column: str) -> Iterator[Any]:
         return (row[column] for row in self.rows([column]))
@@ -114,7 +113,7 @@ def list_table(table: Table, selection: Selection, notes: list[str]) -> Listing:
     classes, files = declared.get(label or ""), _Files(table.folder)
     columns = list(filter(None, {image, label, condition, partner}))
     one_hot = None
-    if not (label or declared or selection.first_rules):
+    if not (label or declared):
         one_hot = one_hot_labels([each.name for each in table.schema if not _is_bulky(each.type)], table.values)
 
     def item(number: int, row: dict[str, Any] | None = None) -> Item:
@@ -152,7 +151,6 @@ def _choose_labels(
     return choose_label_column(
         scalars,
         typed,
-        lambda column: [] if column in table.partitions else list(table.values(column)),
         selection,
         nested,
     )
@@ -278,7 +276,7 @@ def parquet_table(folder: Path, names: Sequence[str]) -> Table:
     partitions = tuple(dict.fromkeys(key for cells in files.values() for key in cells if key not in schema.names))
     for column in partitions:
         schema = schema.append(pa.field(column, pa.string()))
-    return Table(schema, starts[-1], rows, row, first.parents[len(files[first])], partitions)
+    return Table(schema, starts[-1], rows, row, first.parents[len(files[first])])
 
 
 def _partition_cells(name: str) -> dict[str, str | None]:

@@ -65,9 +65,9 @@ def table_rows(
 
     Columns that have a meaning get their plain names, and others stay as written. A one-hot table gains `ONE_HOT`.
     """
-    rows = _rows_as_written(name, unicodedata.normalize("NFC", text), is_header, names_image, selection.first_rules)
+    rows = _rows_as_written(name, unicodedata.normalize("NFC", text), is_header, names_image)
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    if not selection.first_rules and not any(map(is_label_name, columns)):
+    if not any(map(is_label_name, columns)):
         labels = one_hot_labels(columns, lambda column: (row.get(column) for row in rows))
         for row, label in zip(rows, labels or [], strict=False):
             row[ONE_HOT] = label
@@ -82,7 +82,7 @@ def table_rows(
 
 
 def _rows_as_written(
-    name: str, text: str, is_header: Callable[[str], bool], names_image: Callable[[str], bool], first_rules: bool
+    name: str, text: str, is_header: Callable[[str], bool], names_image: Callable[[str], bool]
 ) -> list[Row]:
     lower = name.lower()
     if lower.endswith(".jsonl"):
@@ -93,7 +93,7 @@ def _rows_as_written(
             raise UserError(f'{name} does not hold {{"labels": [[path, label], ...]}}. Save it so, or as CSV.')
         return rows
     if lower.endswith(LIST_SUFFIXES):
-        return list_rows(text, first_rules)[0]
+        return list_rows(text)[0]
     try:
         return _csv_rows(name, text, is_header, names_image)
     except csv.Error as error:
@@ -113,7 +113,7 @@ def stylegan_rows(content: str | bytes) -> list[Row] | None:
     return [{"file_name": name, "label": label} for name, label in labels]
 
 
-def list_rows(text: str, first_rules: bool) -> tuple[list[Row], list[str]]:
+def list_rows(text: str) -> tuple[list[Row], list[str]]:
     """The rows of a list with an image's path and perhaps its label on each line, and the lines that are not such."""
     lines = [line.strip() for line in io.StringIO(text, newline=None) if line.strip(" \t\n,;")]
     matches = [None if line.startswith("#") else _LIST_LINE.fullmatch(line) for line in lines]
@@ -121,7 +121,7 @@ def list_rows(text: str, first_rules: bool) -> tuple[list[Row], list[str]]:
     others = [line for line, match in zip(lines, matches, strict=True) if not match]
     # In CelebA's lists, the line before the first image names the numbers that follow each, and may name the path.
     start = next((number for number, match in enumerate(matches) if match), 0)
-    header = lines[start - 1].split() if start and not first_rules else []
+    header = lines[start - 1].split() if start else []
     if header and len(header) == len(pairs[0][1].split()) + 1:
         del header[0]
     if len(header) > 1 and all(_are_numbers(rest.split(), len(header)) for _, rest in pairs):
@@ -209,7 +209,7 @@ def image_list_source(path: Path, selection: Selection) -> Source:
         text, notes = decode_text(path.name, path.read_bytes(), selection.encoding)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}. Check its permissions.") from error
-    rows, other_lines = list_rows(text, selection.first_rules)
+    rows, other_lines = list_rows(text)
     if not rows:
         raise UserError(f"{path} names no images. Each line should have a path and perhaps a label: cat/1.jpg 0")
     if other_lines:
@@ -223,9 +223,7 @@ def image_list_source(path: Path, selection: Selection) -> Source:
         condition = choose_condition_column(columns, selection)
         if condition and selection.embedding_column:
             columns.remove(condition)
-        label, label_notes = choose_label_column(
-            columns, [], lambda column: [row.get(column) for row in rows], selection
-        )
+        label, label_notes = choose_label_column(columns, [], selection)
         items = [
             Item(name, partial(open_image, file), class_name(row.get(label or "")), row.get(condition or ""))
             for name, file, row in zip(names, files, rows, strict=True)

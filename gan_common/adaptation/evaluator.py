@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from gan_common import warn
-from gan_common.data import Domains, Part
+from gan_common.adaptation.domains import Domains, Part
 from gan_common.evaluation.base import BaseEvaluator
 from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import picture_grid
@@ -199,7 +199,7 @@ class AdaptationEvaluator(BaseEvaluator):
                 f"At step {self.run.step_number}, {shares.max():.0%} of the target's predictions are the class "
                 f"{classes[shares.argmax()]!r}, and {np.count_nonzero(shares):,} of {len(classes):,} classes occur.\n"
                 "That is right if the target's classes are so uneven. If they are not, the predictions have collapsed. "
-                f"If that lasts, try {', or '.join(_remedies(vars(self.run.settings)))}."
+                "If that lasts, try more steps, other augmentation, a pretrained backbone, or lower target weights."
             )
 
     def _compare_features(self, source: Tensor, target: Tensor) -> None:
@@ -209,19 +209,6 @@ class AdaptationEvaluator(BaseEvaluator):
             self.report("domain_distance", distance, better=None, about=about)
             if math.isfinite(distance):
                 self.show("features", feature_picture(source, target), shows_data=False)
-
-
-def _remedies(settings: dict[str, Any]) -> list[str]:
-    """For a collapse: those that this run's script has, and that would change something."""
-    remedies = ["more --steps"]
-    if "augment" in settings and not settings.get("frozen_backbone"):
-        remedies.append("another --augment")
-    if settings.get("backbone") == "small":
-        remedies.append("a pretrained --backbone")
-    if settings.get("method") != "source-only":
-        weights = ("adversarial_weight", "mcc_weight", "self_training_weight")
-        remedies += [f"a lower --{name.replace('_', '-')}" for name in weights if settings.get(name)]
-    return remedies
 
 
 def _entropy(classes: np.ndarray) -> float:

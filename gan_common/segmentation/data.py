@@ -12,8 +12,6 @@ from torch import Tensor
 
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
-from gan_common.data import masks
-from gan_common.data.example_scenes import example_scenes
 from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
 from gan_common.data.image_set import ImageSet
 from gan_common.data.load import DataSettings, decode_source, rows_with_names, selection_for, thumbnails_of
@@ -21,6 +19,8 @@ from gan_common.data.pixels import Size
 from gan_common.data.serving import image_stream
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import Item, Listing, Selection, Source, valid_text
+from gan_common.segmentation import masks
+from gan_common.segmentation.example_scenes import example_scenes
 from gan_common.settings.fields import location, option
 from gan_common.training.streams import Draw
 

@@ -14,12 +14,11 @@ from PIL import Image, ImageOps
 
 from gan_common._internal.messages import UserError
 from gan_common.data.load import DataSettings, checked_range, selection_for
-from gan_common.data.partners import find_pairs
-from gan_common.data.pixels import Converter, Size, to_pixels
-from gan_common.data.rules import follows_first_rules
+from gan_common.data.pixels import Converter, Size, as_picture, to_pixels
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import Item, Listing, Selection, Source
 from gan_common.settings.fields import added
+from gan_common.translation.partners import find_pairs
 
 Kind = Literal["picture", "class colours", "class numbers"]
 T = TypeVar("T")
@@ -85,7 +84,7 @@ def describe_pairs(source: str, settings: PairSettings) -> PairFacts:
     """
     if settings.make_input == "small":
         return PairFacts(ENLARGEMENT, is_super_resolution=True)
-    if settings.make_input or follows_first_rules():
+    if settings.make_input:
         return PairFacts()
     listing = paired_source(source, selection_for(settings), settings, None).read_images(source)
     step = math.ceil(listing.count / _LOOKED_AT) if isinstance(listing.items, list) else 1  # a table is read in order
@@ -162,10 +161,6 @@ def half_of(image: Image.Image, side: str | None) -> Image.Image:
     middle = image.width // 2
     left = 0 if side == "left" else image.width - middle
     return image.crop((left, 0, left + middle, image.height))
-
-
-def as_picture(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 def as_grey(pixels: np.ndarray) -> np.ndarray:

@@ -9,12 +9,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gan_common import warn
-from gan_common.data import IGNORED, ImageSet, SegmentationData
+from gan_common.data import ImageSet
 from gan_common.evaluation.base import BaseEvaluator
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.validation import fixed_subset, validate
 from gan_common.models import likeliest_classes
 from gan_common.run import Run
+from gan_common.segmentation.data import IGNORED, SegmentationData
 from gan_common.training import Player
 
 _IN_A_GRID, _IN_A_ROW = 8, 2

@@ -12,26 +12,26 @@ from PIL import Image
 from torch import Tensor
 
 from gan_common._internal.messages import UserError, say, some_of
+from gan_common._internal.run_state import current_run
 from gan_common.data.held_out import NEARLY_ALL, THUMBNAIL_SIDE, Contents
 from gan_common.data.image_set import ImageSet
 from gan_common.data.load import CHANNEL_NAMES, DataSettings, contents_of, decode_source, selection_for
-from gan_common.data.pairs import (
-    MOST_COLOURS,
-    CropSettings,
-    Kind,
-    PairSettings,
-    as_picture,
-    colours_in,
-    describe_pairs,
-    paired_source,
-)
-from gan_common.data.pixels import Converter, Range, to_pixels
-from gan_common.data.rules import follows_first_rules, warn_of_first_rules
+from gan_common.data.pixels import Converter, Range, as_picture, to_pixels
 from gan_common.data.serving import image_stream, to_unit_range
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import Item, Source, matching_name, valid_text
 from gan_common.data.sources.splits_and_labels import split_name
-from gan_common.training.streams import Draw, keyed_rng
+from gan_common.storage.migrations import split_by_position
+from gan_common.training.streams import Draw
+from gan_common.translation.pairs import (
+    MOST_COLOURS,
+    CropSettings,
+    Kind,
+    PairSettings,
+    colours_in,
+    describe_pairs,
+    paired_source,
+)
 
 _MARGIN = 1 / 8  # Isola et al. 2017 crop 256 px out of 286
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 500
@@ -140,7 +140,7 @@ def load_pairs(source: str, size: int, settings: PairSettings, *, test_source: s
         test_source: A source of held-out pairs, in the same form.
     """
     facts = describe_pairs(source, settings)
-    usual = "stored" if facts.is_super_resolution and not follows_first_rules() else "resized"
+    usual = "stored" if facts.is_super_resolution else "resized"
     is_stored = (settings.resolution or usual) == "stored"
     enlargement = facts.enlargement if is_stored or facts.is_super_resolution else 1
     alignment = int(enlargement) if is_stored and enlargement % 1 == 0 else 1
@@ -206,8 +206,11 @@ def _split(
         test = _of_class(test, only_class)
 
     remarks = [*training.remarks, *(f"for scores, {each}" for each in test.remarks if each not in training.remarks)]
-    if follows_first_rules():
-        rows, test_rows = _split_by_position(training, test)
+    if current_run().holds_out_by_position:
+        is_one_set = test.data.source == data.source and test.data.names == data.names
+        count = min(round(_HELD_OUT_SHARE * len(test.rows)) if is_one_set else len(test.rows), _MOST_HELD_OUT)
+        others, test_rows = split_by_position(test.rows, count)
+        rows = others if is_one_set else training.rows
     else:
         rows, test_rows, notes = _split_by_content(training, test)
         remarks += notes
@@ -244,15 +247,6 @@ def _split_by_content(training: _Loaded, test: _Loaded) -> tuple[np.ndarray, np.
     if copies > 0:
         remarks.append(f"left out {copies:,} that show the same pictures as held-out ones")
     return training.rows[~is_test], test.rows[is_held_out][theirs[is_held_out].first(_MOST_HELD_OUT)], remarks
-
-
-def _split_by_position(training: _Loaded, test: _Loaded) -> tuple[np.ndarray, np.ndarray]:
-    warn_of_first_rules()
-    rows, test_rows = training.rows, keyed_rng("held out").permutation(test.rows)
-    if test.data.source == training.data.source and test.data.names == training.data.names:  # it has no test split
-        test_rows = test_rows[: min(round(_HELD_OUT_SHARE * len(rows)), _MOST_HELD_OUT)]
-        rows = np.setdiff1d(rows, test_rows)
-    return rows, np.sort(test_rows[:_MOST_HELD_OUT])
 
 
 def _same_place(first: ImageSet, second: ImageSet) -> bool:

@@ -25,37 +25,29 @@ _MOST_FOLDERS_TRIED = 8
 
 def find_pairs(name: str, found: Source, selection: Selection, sides: list[str]) -> Listing:
     """Items that each have a `partner`. `sides` are --input-column and --output-column."""
-    if selection.first_rules:
-        return _by_name(found, sides, is_exact=True) or _in_columns_read_apart(name, selection, sides)
     by_row = replace(selection, image_column=sides[0], partner_column=sides[1])
     try:  # a table says which images belong together, whatever their files are called
         return find_source(name, by_row).read_images(name)
     except SeveralTables:
         raise
     except UserError as error:
-        if listing := _by_name(found, sides, is_exact=False):
+        if listing := _by_name(found, sides):
             return listing
         problem = str(error).replace("--image-column", "--input-column or --output-column")
         raise UserError(f"{name} has no folders or columns called {' and '.join(sides)}.\n{problem}") from error
 
 
-def _in_columns_read_apart(name: str, selection: Selection, columns: list[str]) -> Listing:
-    inputs, outputs = (find_source(name, replace(selection, image_column=each)).read() for each in columns)
-    rows = zip(inputs.items, outputs.items, strict=True)
-    return replace(inputs, items=(replace(first, partner=second.open) for first, second in rows))
-
-
-def _by_name(found: Source, sides: list[str], *, is_exact: bool) -> Listing | None:
+def _by_name(found: Source, sides: list[str]) -> Listing | None:
     try:
         listing = found.read()
     except UserError:  # a table with several image columns. If it is anything else, reading a column says so too.
         return None
     items, notes = listing.items if isinstance(listing.items, list) else [], list(listing.notes)
-    files = _files(items, sides, is_exact=is_exact)
+    files = _files(items, sides)
     if len({side for _, side, _ in files}) < 2:
         return None
     groups = _grouped(files)
-    if not is_exact and not all(map(_is_whole, groups)):
+    if not all(map(_is_whole, groups)):
         looser = _loosely_grouped(files)
         if sum(map(_is_whole, looser)) > sum(map(_is_whole, groups)):
             groups, ((input,), (output,)) = looser, next(filter(_is_whole, looser))
@@ -72,9 +64,9 @@ def _by_name(found: Source, sides: list[str], *, is_exact: bool) -> Listing | No
     return replace(listing, count=len(groups), items=[_pair(each, sides) for each in groups], notes=notes)
 
 
-def _files(items: list[Item], sides: Sequence[str], *, is_exact: bool = False) -> list[File]:
+def _files(items: list[Item], sides: Sequence[str]) -> list[File]:
     files = [(item, *side) for item in items if (side := _folder_side(item.name, sides))]
-    if is_exact or len({side for _, side, _ in files}) == 2:
+    if len({side for _, side, _ in files}) == 2:
         return files
     return [(item, *side) for item in items if (side := _word_side(item.name, sides))]
 

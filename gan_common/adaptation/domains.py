@@ -14,6 +14,7 @@ from gan_common._internal.digests import digest
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_room_for_a_batch
 from gan_common._internal.messages import UserError, say, some_of
+from gan_common._internal.run_state import current_run
 from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
 from gan_common.data.image_set import TRAINING_ROWS, ImageSet
 from gan_common.data.load import (
@@ -25,11 +26,10 @@ from gan_common.data.load import (
     load_images,
     selection_for,
 )
-from gan_common.data.rules import follows_first_rules, warn_of_first_rules
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.listing import NO_LABEL_FILE, Selection, distinct_classes, matching_name
 from gan_common.settings.fields import added, location
-from gan_common.training.streams import keyed_rng
+from gan_common.storage.migrations import split_by_position
 
 Value = TypeVar("Value")
 
@@ -197,7 +197,8 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
     if test_reading:
         test_reading = test_reading._replace(settings=replace(test_reading.settings, value_range=value_range))
     test_set = test_reading and _load(test_reading, image_size, prefer_test=True)
-    deciding = sets if follows_first_rules() else [*sets, *filter(None, [target_set, test_set])]
+    by_position = current_run().holds_out_by_position  # the release that did so took the channels from the sources
+    deciding = sets if by_position else [*sets, *filter(None, [target_set, test_set])]
     channels = max(each.data.channels for each in deciding)
     if any(each.data.channels < channels for each in deciding):
         say("Some domains are in colour, so the grey ones are read in colour too.")
@@ -224,8 +225,11 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
                 "Put them in folders named like the sources' classes, or give them labels in a table."
             )
 
-    if follows_first_rules():
-        sources, held_out = _split_by_position(sources, settings.source_holdout)
+    if by_position:
+        counts = [min(int(settings.source_holdout * len(part.rows)), _MOST_HELD_OUT) for part in sources]
+        rows = [split_by_position(part.rows, count) for part, count in zip(sources, counts, strict=True)]
+        held_out = [replace(part, rows=own) for part, (_, own) in zip(sources, rows, strict=True)]
+        sources = [replace(part, rows=own) for part, (own, _) in zip(sources, rows, strict=True)]
     else:
         contents = [each.contents for each in sets]
         sources, held_out = _split_by_content(sources, contents, settings.source_holdout)
@@ -240,8 +244,9 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         test = None
     if test and not test_set:
         say("Target accuracy is measured on the images that are adapted to. Pass --target-test to use others.")
-    is_by_content = not follows_first_rules()
-    return Domains(classes, channels, sources, held_out, batch_sizes, weights, target, test, is_by_content, value_range)
+    return Domains(
+        classes, channels, sources, held_out, batch_sizes, weights, target, test, not by_position, value_range
+    )
 
 
 def describe_domains(settings: DomainSettings) -> list[ImageFacts]:
@@ -349,17 +354,6 @@ def _split_by_content(sources: list[Part], contents: list[Contents], share: floa
             raise UserError(
                 f"{part.data.source} has too few different images to hold any out. Pass --source-holdout 0."
             )
-    return trained, held_out
-
-
-def _split_by_position(sources: list[Part], share: float) -> tuple[list[Part], list[Part]]:
-    warn_of_first_rules()
-    trained, held_out = [], []
-    for part in sources:
-        count = min(int(share * len(part.rows)), _MOST_HELD_OUT)
-        order = keyed_rng("held out").permutation(part.rows)
-        trained.append(replace(part, rows=np.sort(order[count:])))
-        held_out.append(replace(part, rows=np.sort(order[:count])))
     return trained, held_out
 
 

@@ -1,4 +1,4 @@
-"""Print what a bug report needs: versions, devices, precisions, caches and W&B's state.
+"""Print what a bug report needs: versions and devices.
 
 python scripts/doctor.py
 """

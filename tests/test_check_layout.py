@@ -61,7 +61,6 @@ def test_a_wrong_edit_is_caught_with_its_step_parameters_and_cause(text, replace
     assert not check_layout(edited(text, replacement), flags)
     report = capsys.readouterr().out
     assert first in report and cause in report and report.count("Likely cause") == 1, report
-    assert "Layer at fault" not in report
 
 
 LAYERS = """class Noisy(nn.Module):
@@ -81,10 +80,10 @@ def test_a_layer_that_draws_and_mixes_passes(flags, capsys):
     assert "one group of 2 at a time: the turn of D mixes the samples" in capsys.readouterr().out
 
 
-def test_the_layer_at_fault_is_named(flags, capsys):
+def test_a_layer_that_depends_on_the_rank_is_caught(flags, capsys):
     assert not check_layout(edited("fine_tune(cfg", LAYERS.format("Ranked")), [*flags, "--batch-size=4", "--steps=2"])
     report = capsys.readouterr().out
-    assert "Layer at fault: D.main.2.1 (Ranked)" in report and "the run can't see" in report, report
+    assert "2x1, step 1: D.main.0.weight" in report and "depends on the process" in report, report
 
 
 def test_what_the_check_did_not_reach_is_said(flags, capsys):

@@ -5,21 +5,20 @@ import io
 import json
 import os
 import pickle
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
 import train_dcgan
 from equivalence import plain
 from gan_common import UserError
+from gan_common._internal import memo
 from gan_common._internal.run_state import RunState, make_current
 from gan_common.data import load_images
-from gan_common.evaluation import check_copying, feature_distance, features, frechet, picture_grid
+from gan_common.evaluation import check_copying, feature_distance, frechet, picture_grid
 from gan_common.run import load_export
 from gan_common.trained import compare_runs
 from support import (
@@ -106,16 +105,13 @@ def test_fid_keeps_the_fewer_samples_that_an_earlier_release_took_on_a_cpu(pictu
     assert "20 generated and 20 real" in config("run")["scores"]["eval/fid"]["about"]
 
 
-def test_the_cache_of_features_removes_only_its_own_files(pictures, quick_extractor, monkeypatch):
-    train(train_dcgan, f"{SCORED} --data {pictures} --steps 1")
-    (ours,) = Path("cache/features").glob("*.safetensors")
-    strangers = [ours.with_stem(name) for name in ("my_features", "a" * 32, "b" * 32)]
-    shutil.copy(ours, strangers[0])
-    save_file({"features": torch.ones(9)}, strangers[1])
-    strangers[2].write_text("Notes")
-    monkeypatch.setattr(features, "_MOST_CACHED_BYTES", 0)
-    train(train_dcgan, f"{SCORED} --data {pictures} --steps 1 --eval-samples 9")
-    assert not ours.exists() and all(each.exists() for each in strangers)
+def test_the_cache_of_features_removes_no_file_of_the_users(pictures, quick_extractor, monkeypatch):
+    Path("cache/features").mkdir(parents=True)
+    (stranger := Path("cache/features", f"{'a' * 32}.safetensors")).write_text("Notes")
+    monkeypatch.setattr(memo, "MOST_BYTES", 0)
+    for count in (8, 9):
+        train(train_dcgan, f"{SCORED} --data {pictures} --steps 1 --eval-samples {count}")
+    assert stranger.read_text() == "Notes"
 
 
 def test_resnet18_scores_the_same_on_two_processes_and_is_never_called_fid(pictures, capsys):

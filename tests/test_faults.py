@@ -14,7 +14,7 @@ import pytest
 import train_cgan
 import train_dcgan
 import train_domain_adaptation
-from support import ROOT, (
+from support import (
     BIN,
     DCGAN,
     QUIET,

@@ -15,6 +15,7 @@ from torch import nn
 import predict
 import train_dcgan
 from gan_common import UserError
+from gan_common._internal import memo
 from gan_common.evaluation import validate
 from gan_common.storage import export_files
 from gan_common.training import KeyedNoise
@@ -150,11 +151,13 @@ def test_a_cache_that_cannot_be_written_costs_no_score(pictures, quick_extractor
     assert metrics("run")[-1]["eval/fd_resnet18"] > 0 and "features are not cached" in capsys.readouterr().err
 
 
-def test_the_cache_of_features_is_bounded(pictures, quick_extractor, monkeypatch):
-    monkeypatch.setattr("gan_common.evaluation.features._MOST_CACHED_BYTES", 400)
-    for count in (8, 9, 10):
-        train(train_dcgan, f"{TINY} --data {pictures} --eval-samples {count} --wandb disabled --steps 1")
-    assert len(list(Path("cache/features").glob("*.safetensors"))) == 2
+def test_the_cache_of_features_is_bounded_and_keeps_the_newest(monkeypatch):
+    monkeypatch.setenv("GAN_COMMON_CACHE", "cache")
+    monkeypatch.setattr(memo, "MOST_BYTES", 100_000)
+    for number in range(100):
+        memo.remember({str(number): bytes(10_000)})
+    assert Path("cache/features/memo.sqlite").stat().st_size < 150_000
+    assert {"97", "98", "99"} <= memo.recall(map(str, range(100))).keys()
 
 
 def test_sample_counts_may_change_until_a_score_is_taken(pictures, quick_extractor):
@@ -255,15 +258,11 @@ def test_a_checkpoint_of_another_run_is_refused():
 def test_edits_to_the_model_card_survive_more_steps(capsys):
     finished(2)
     card = Path("run/export/README.md")
-    card.write_bytes(
-        (card.read_text().replace("---\n", "---\nlicense: mit\n", 1) + "My café.").replace("\n", "\r\n").encode()
-    )
     finished(3)
-    assert all(part in card.read_text() for part in ("license: mit", "My café.", "Trained for 3 steps"))
-    card.write_text(edited := card.read_text().replace("Trained for", "Lovingly trained for"))
+    assert "Trained for 3 steps" in card.read_text()
+    card.write_text(edited := card.read_text() + "My notes.")
     finished(4)
-    assert card.read_text() == edited and "Trained for 4 steps" in card.with_name("README.new.md").read_text()
-    assert "README.new.md" in capsys.readouterr().err
+    assert card.read_text() == edited and "README.md may hold your edits" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("moves_before_the_kill", range(7))

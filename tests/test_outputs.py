@@ -1,4 +1,4 @@
-"""A command that applies a model takes every image, stays out of the data, and never mixes two models' results."""
+"""A command that applies a model takes every image, stays out of the data, and replaces no earlier results."""
 
 import csv
 import json
@@ -16,10 +16,8 @@ from gan_common import UserError
 from gan_common.data import DataSettings, load_images
 from gan_common.trained import (
     SampleSettings,
-    ScoreSettings,
     TrainedModel,
     TranslateSettings,
-    score,
     write_samples,
     write_translations,
 )
@@ -91,19 +89,15 @@ def test_the_data_is_known_for_a_copied_export_and_for_an_earlier_run(home, monk
         sample("run", output_dir=write_images("photos", {"1.png": 0}) / "gen")
 
 
-def test_a_folder_takes_the_pictures_of_one_model(home):
+def test_pictures_never_replace_another_models(home):
     mine = write_images("mine", {"1.png": 0})
-    first = sample(home / "gan-0") + sample(home / "gan-0", seed=1) + translate(home / "pix2pix-0", mine)
-    with pytest.raises(UserError, match="(?s)another model made.*--output-dir generated-2"):
-        sample(home / "gan-1", seed=2)
-    with pytest.raises(UserError, match="another model made"):
-        translate(home / "pix2pix-1", write_images("others", {"deep/2.png": 0}))
-    with pytest.raises(UserError, match="not marked as this model's, such as 1.png"):
-        sample(home / "gan-0", output_dir=mine)
-    assert set(Path().rglob("*.png")) == {*first, mine / "1.png", Path("others/deep/2.png")}
-    Path("generated/notes.txt").write_text("mine")
-    sample(shutil.copytree(home / "gan-0/export", "copy"), seed=2)
-    assert len(list(Path("generated").iterdir())) == 7 and Path("generated/notes.txt").read_text() == "mine"
+    first = {path: path.read_bytes() for path in sample(home / "gan-0") + translate(home / "pix2pix-0", mine)}
+    with pytest.raises(UserError, match="exists already, and holds something else"):
+        sample(home / "gan-1")
+    with pytest.raises(UserError, match="exists already, and holds something else"):
+        translate(home / "pix2pix-1", mine)
+    sample(shutil.copytree(home / "gan-0/export", "copy"))
+    assert {path: path.read_bytes() for path in first} == first
 
 
 @pytest.mark.parametrize("form", ["folder", "zip", "split column"])
@@ -150,10 +144,3 @@ def test_names_stay_text_in_the_csv():
     formulas = ["=1+1.png", "\t@x.png", "\r-1.png", "+1.png"]
     write_images("data", dict.fromkeys(plain + formulas, 0))
     assert sorted(predict("data", "labels.csv")) == sorted(plain + [f"'{name}" for name in formulas])
-
-
-def test_a_folder_with_two_models_pictures_is_not_scored(home):
-    sample(home / "gan-0", output_dir=Path("both"))
-    sample(home / "gan-1", output_dir=Path("both/second"))
-    with pytest.raises(UserError, match="pictures of 2 models"):
-        score("both", ScoreSettings(data=str(home / "photos")))

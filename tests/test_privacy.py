@@ -47,10 +47,9 @@ def test_pictures_of_the_data_stay_in_the_run_folder(case, sent, pictures, capsy
 @pytest.mark.parametrize(
     ("choice", "sent"), [("generated", {"generated"}), ("all", {"generated", "real"}), ("none", set())]
 )
-def test_a_later_launch_sends_earlier_pictures_by_the_same_rule(choice, sent, pictures):
+def test_the_flag_chooses_which_pictures_are_sent(choice, sent, pictures):
     flags = f"{TINY} {QUIET} --data {pictures} --output-dir run"
-    train(train_dcgan, f"{flags} --steps 1 --sample-every 1")
-    train(train_dcgan, f"{flags} --steps 2 --wandb offline --wandb-pictures {choice}")
+    train(train_dcgan, f"{flags} --steps 1 --sample-every 1 --wandb offline --wandb-pictures {choice}")
     assert pictures_sent("run") == sent
 
 

@@ -78,12 +78,8 @@ def test_online_a_continued_run_is_one_run_and_shows_how_each_launch_ended(serve
     assert run.fields["groupName"].endswith(config("run")["experiment_hash"]) and wandb_runs("run") == []
 
 
-def test_offline_launches_sync_into_one_run_even_after_a_kill(server, capsys):
+def test_offline_launches_sync_into_one_run(server, capsys):
     launch_toy("offline", "stopping", at=2)
-    trail = Path("run/wandb/trail.json").read_text()
-    launch_toy("offline", "failing", at=8)
-    Path("run/wandb/trail.json").write_text(trail)  # as if it had been killed, with its last rows still in a buffer
-    next(wandb_runs("run")[-1].glob("*.wandb")).write_bytes(b"")
     launch_toy("offline")
     assert [[row["step"] for row in history(each)] for each in wandb_runs("run")] == [[1, 2], [3, 4, 5, 6, 7, 8, 9]]
     sync_as_told(capsys.readouterr().out)
@@ -109,20 +105,14 @@ def test_a_score_that_a_bug_interrupted_arrives_from_the_next_launch(server, cap
     assert_synced_states(run, ["failed", "finished"])
 
 
-def test_a_run_that_goes_online_sends_what_the_server_lacks_and_leaves_nothing_to_sync(server):
-    launch_toy("online", "stopping", at=2)
-    launch_toy("offline", "stopping", at=5)
-    launch_toy("online")
-    assert_has_each_step_once(server)
-    assert wandb_runs("run") == []
-
-
-def test_a_run_that_starts_again_or_changes_its_project_gets_a_new_and_whole_wandb_run():
+def test_a_run_that_starts_again_gets_a_new_wandb_run_and_a_released_one_keeps_its_own():
     launch_toy("offline", "failing", at=3)
     launch_toy("offline", "stopping", at=4)
-    launch_toy("offline", wandb_project="other")
+    Path("run/config.json").write_text(json.dumps(config("run") | {"wandb_id": None}))
+    Path("run/wandb/trail.json").write_text('{"id": "released"}')
+    launch_toy("offline")
     ids = {record["run"]["run_id"] for each in wandb_runs("run") for record in records(each) if "run" in record}
-    assert len(ids) == 3 and sorted(len(history(each)) for each in wandb_runs("run")) == [2, 4, 9]
+    assert len(ids) == 3 and "released" in ids
 
 
 LOSES_ITS_NETWORK = """

@@ -107,13 +107,14 @@ def cache_folder(kind: str) -> Path:
     return folder
 
 
-def write_new(path: Path, content: bytes) -> None:
+def write_new(path: Path, content: bytes) -> Path:
     """For results that users keep: a file that is there already is left alone, and must be the same."""
     with writing(path):
         if not os.path.lexists(path):
             write_atomically(path, content)
         elif not _holds(path, content):
             raise UserError(f"{path} exists already, and holds something else. Move it, or write to another place.")
+    return path
 
 
 def write_and_keep_old(path: Path, content: bytes) -> None:

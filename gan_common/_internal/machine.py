@@ -14,7 +14,6 @@ import torch
 from gan_common._internal.messages import UserError, first_line, warn
 
 _BUILDS = "https://pytorch.org/get-started/locally"
-_OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 _SECONDS_FOR_NVIDIA_SMI = 20
 _BYTES_PER_SAMPLE = 64  # every process draws the whole global batch's indices and noise
 
@@ -34,7 +33,7 @@ def default_device() -> torch.device:
     return device
 
 
-def nvidia_gpus() -> tuple[list[str], str]:
+def _nvidia_gpus() -> tuple[list[str], str]:
     """What the driver says, whatever torch makes of it: a name for each card, and its own version or its complaint."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
@@ -52,28 +51,20 @@ def why_no_gpu() -> str | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.partition(",")[0].strip() in ("", "-1", "NoDevFiles"):  # the last is SLURM's
         return None
-    cards, driver = nvidia_gpus()
+    cards, driver = _nvidia_gpus()
     if not cards:
         is_broken = "NVML" in driver  # and not merely absent, as on a cluster's login node
         return f"NVIDIA's driver does not work: {driver}\nRestart the machine or container." if is_broken else None
-    build = torch.version.cuda
-    if build is None:
-        cause = f"torch {torch.__version__} was built without CUDA.\nInstall a CUDA build from {_BUILDS}."
-    elif int(driver.partition(".")[0]) < (needed := _OLDEST_DRIVERS.get(build.partition(".")[0], 0)):
-        cause = (
-            f"torch {torch.__version__} was built for CUDA {build}, which needs driver {needed} or newer, and this is "
-            f"{driver}.\nUpdate the driver, or install torch and torchvision for an older CUDA from {_BUILDS}."
-        )
-    else:
-        check = "`nvidia-smi`" if visible is None else f"CUDA_VISIBLE_DEVICES={visible} against `nvidia-smi`"
-        cause = f"{_cudas_complaint()}\nCheck {check}, and that a container was started with --gpus."
+    cause = (
+        f"{_cudas_complaint()}\nIt is built for CUDA {torch.version.cuda}, and the driver is {driver}. See {_BUILDS}."
+    )
     return f'torch can\'t use the {cards[0]}: {cause} To choose the CPU, set CUDA_VISIBLE_DEVICES="".'
 
 
 def _cudas_complaint() -> str:
     try:
         torch.cuda.init()
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:  # the second is of a build without CUDA
         return first_line(error)
     return "it finds no device."
 

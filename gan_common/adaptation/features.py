@@ -1,9 +1,6 @@
 """A pretrained backbone's features of every image. They are cached by the image's content, and so computed once."""
 
 import hashlib
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.digests import digest
-from gan_common._internal.files import WriteError, cache_folder
 from gan_common._internal.main_process import on_main
-from gan_common._internal.messages import UserError, warn
+from gan_common._internal.memo import recall, remember
+from gan_common._internal.messages import UserError
 from gan_common._internal.processes import require_agreement
 from gan_common._internal.waiting import waiting
 from gan_common.adaptation.domains import Domains, Part
@@ -27,7 +24,6 @@ from gan_common.training.networks import is_ours
 from gan_common.training.streams import Draw, Stream
 
 _FORMAT_VERSION = 1  # raise it when one of our backbones computes something else from the same weights
-_MOST_CACHED_IMAGES = 500_000
 
 
 def with_features(run: Run, domains: Domains, backbone: nn.Module) -> Domains:
@@ -78,10 +74,10 @@ def _features(run: Run, backbone: nn.Module, weights: str, data: ImageSet) -> np
     dtype = torch.empty(0, device="cpu").numpy().dtype
     network, device = type(backbone).__name__, run.accelerator.device.type
     method = digest(_FORMAT_VERSION, network, weights, data.images.shape[1:], dtype.name, device).encode()
-    keys = on_main(lambda: [hashlib.sha256(method + image.tobytes()).digest() for image in data.images])
+    keys = on_main(lambda: [hashlib.sha256(method + image.tobytes()).hexdigest() for image in data.images])
     # Cached features may have been rounded in another way, and a user's backbone may have been edited.
     uses_cache = is_ours(backbone) and not run.settings.exact
-    known = on_main(lambda: _read(keys)) if uses_cache else {}
+    known = on_main(lambda: recall(keys)) if uses_cache else {}
     missing = list({key: row for row, key in enumerate(keys) if key not in known}.values())
     if missing:
         at_once = CHUNK * run.accelerator.num_processes  # each is saved, so a run that is stopped loses little
@@ -93,38 +89,7 @@ def _features(run: Run, backbone: nn.Module, weights: str, data: ImageSet) -> np
                     raise UserError(f"The backbone's features of {data.source} are not finite. Use another --backbone.")
                 new = {keys[row]: each.tobytes() for row, each in zip(rows, features, strict=True)}
                 if uses_cache:
-                    on_main(partial(_write, new))
+                    on_main(partial(remember, new))
                 known |= new
                 count(len(rows))
     return np.stack([np.frombuffer(known[key], dtype) for key in keys])
-
-
-@contextmanager
-def _database() -> Iterator[sqlite3.Connection]:
-    file = cache_folder("features") / "backbones.sqlite"
-    with closing(sqlite3.connect(file, timeout=60)) as database, database:
-        database.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, vector BLOB)")
-        yield database
-
-
-def _read(keys: list[bytes]) -> dict[bytes, bytes]:
-    try:
-        with _database() as database:
-            query = "SELECT image, vector FROM features WHERE image = ?"
-            return dict(row for key in keys for row in database.execute(query, [key]))
-    except (sqlite3.Error, WriteError):
-        return {}  # the writing that follows says why
-
-
-def _write(vectors: dict[bytes, bytes]) -> None:
-    """The oldest make room. A cache that can't be written costs only time."""
-    try:
-        with _database() as database:
-            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", vectors.items())
-            oldest = "DELETE FROM features WHERE rowid <= (SELECT max(rowid) FROM features) - ?"
-            database.execute(oldest, [_MOST_CACHED_IMAGES])
-    except WriteError as error:
-        warn(f"The features are not cached. {error}", once=True)
-    except sqlite3.Error as error:
-        folder = cache_folder("features")
-        warn(f"The features are not cached: {error}. Free some space, or delete {folder}/backbones.sqlite.", once=True)

@@ -1,10 +1,9 @@
-"""How far two trials are apart, which layer parted them, and what to say about the likely cause."""
+"""How far two trials are apart, and what to say about the likely cause."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,6 @@ class Comparison:
     largest: float = 0.0
     first_step: int | None = None
     names: list[str] = field(default_factory=list)  # of what differs at that step
-    layer: str | None = None  # the first that gave other outputs from the same inputs and weights
     failure: str | None = None
 
     @property
@@ -57,8 +55,6 @@ def compare(base: Trial, trial: Trial, resumed_after: int = 0) -> Comparison:
         if differing and result.first_step is None:
             differing.sort(key=lambda path: order.get(path[0], len(order)))  # a later player only follows an earlier
             result.first_step, result.names = step, list(dict.fromkeys(map(_as_parameter, differing)))
-    if result.first_step is not None and not resumed_after:
-        result.layer = _layer_at_fault(base, trial)
     return result
 
 
@@ -125,24 +121,6 @@ def _as_parameter(path: Path) -> str:
     return ".".join([path[0], path[2]] if path[1:2] in (("network",), ("optimizer",)) and path[2:] else path)
 
 
-def _layer_at_fault(base: Trial, trial: Trial) -> str | None:
-    """Passes are noted as they end, so a layer comes before the modules that hold it."""
-    passes = {(each["layer"], each["call"]): each for each in trial.passes()}
-    match = partial(_match, tolerance=_tolerance(base))
-    for expected in base.passes():
-        actual = passes.get((expected["layer"], expected["call"]))
-        if actual is None or match(expected["result"], actual["result"]):
-            continue
-        if all(map(match, expected["causes"], actual["causes"])):
-            return expected["layer"]
-    return None
-
-
-def _match(expected: list[float], actual: list[float], tolerance: float) -> bool:
-    (checksum, scale), (other, _) = expected, actual
-    return abs(checksum - other) <= tolerance * scale
-
-
 def _not_reached(base: Trial) -> list[str]:
     """Parts of the training that the trials left out."""
     notes, steps = base.notes(), len(base.checkpoints)
@@ -177,9 +155,7 @@ def verdict(results: dict[str, Comparison], base: Trial) -> str:
             lines.append(f"{name} ended with:\n{result.failure}\n")
         else:
             lines.append(f"{name}, step {result.first_step}: {some_of(result.names, 6)}")
-    if layer := next((result.layer for result in wrong.values() if result.layer), None):
-        lines.append(f"\nLayer at fault: {layer} gives a sample other outputs from the same inputs and weights.")
-    lines += [f"\nLikely cause: {cause}" for cause in _causes(wrong, layer is not None)]
+    lines += [f"\nLikely cause: {cause}" for cause in _causes(wrong)]
     if not wrong:
         verdict = "The layouts agree as far as the check reached" if gaps else "Every layout gives the same run"
         lines.append(f"{verdict}, bit for bit." if base.is_exact else f"{verdict}.")
@@ -191,7 +167,7 @@ def verdict(results: dict[str, Comparison], base: Trial) -> str:
     return "\n".join(lines)
 
 
-def _causes(wrong: dict[str, Comparison], is_in_a_layer: bool) -> list[str]:
+def _causes(wrong: dict[str, Comparison]) -> list[str]:
     differing = {name for name, result in wrong.items() if not result.failure}
     if not differing:
         return []
@@ -201,17 +177,12 @@ def _causes(wrong: dict[str, Comparison], is_in_a_layer: bool) -> list[str]:
             "Track whatever it is made from, and measure its statistics on fixed inputs."
         ]
     causes = []
-    if is_in_a_layer:
-        causes.append(
-            "that layer depends on something that the run can't see, such as state in a list, a dict or a global "
-            "variable, or the process's rank. Keep state in buffers, and draw from the global generators."
-        )
-    if ACCUMULATING in differing and not is_in_a_layer:
+    if ACCUMULATING in differing:
         causes.append(
             "something outside the turns depends on the micro-batches, or a turn mixes samples only in some steps. "
             "Use batch.mean() for batch statistics."
         )
-    elif differing - {RESUMED} and not is_in_a_layer:
+    elif differing - {RESUMED}:
         causes.append("something depends on the process: its rank, their number, or the size of its share.")
     if RESUMED in differing:
         causes.append(

@@ -1,10 +1,9 @@
-"""What a trial notes from inside the script's processes: every checkpoint, each layer's work, and what never ran."""
+"""What a trial notes from inside the script's processes: every checkpoint, and what never ran."""
 
 import json
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
@@ -14,17 +13,16 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gan_common._internal.messages import UserError, words
-from gan_common._internal.private_names import tree_leaves, turn_mixed_precision_off
+from gan_common._internal.private_names import turn_mixed_precision_off
 from gan_common._internal.processes import from_all
 from gan_common.checking.undoing import Journal
 from gan_common.settings.fields import RunSettings
 from gan_common.storage.checkpoints import load_newest_checkpoint, save_checkpoint
 from gan_common.training import Batch, Players
-from gan_common.training.context import PassContext, current_context
 from gan_common.training.turns import Turns
 
 _EVALUATION_INTERVALS = ("eval_every", "sample_every")  # scoring after 4 steps would take most of the check's time
@@ -41,20 +39,6 @@ class _PrecisionWatch(TorchFunctionMode):
         if isinstance(result, Tensor) and result.requires_grad and result.is_floating_point():
             self.has_seen_narrower |= result.dtype != torch.get_default_dtype()
         return result
-
-
-class _Hook:
-    """A script may copy or pickle a whole network, and its hooks with it. The copy of this one does nothing."""
-
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
-        self._function = function
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._function:
-            self._function(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
 
 
 class Inspector:
@@ -74,11 +58,8 @@ class Inspector:
         self._epochs_ended: int | None = None  # a run has none
         self._has_read = False  # a loader
         self._intervals: set[int] = set()
-        self._in_the_first_step = ExitStack()  # enough to find a layer, and later steps differ everywhere
+        self._in_the_first_step = ExitStack()
         self._precision = _PrecisionWatch()
-        self._passes: list[dict[str, Any]] = []
-        self._calls: Counter[tuple[Any, ...]] = Counter()
-        self._weights: dict[tuple[Any, ...], list[float]] = {}
 
     def on_settings(self, settings: RunSettings, accelerator: Accelerator) -> None:
         self._journal.is_on = False  # a run writes where it is told to
@@ -101,18 +82,12 @@ class Inspector:
         low_precision = AcceleratorState().mixed_precision
         precision = str(torch.get_default_dtype()).removeprefix("torch.") if low_precision == "no" else low_precision
         self._notes |= {"precision": precision, "words": asdict(words())}
-        for player, network in turns.networks.items():
-            for path, layer in network.named_modules(prefix=player):
-                hook = _Hook(partial(self._note_pass, f"{path} ({type(layer).__name__})"))
-                self._in_the_first_step.enter_context(layer.register_forward_hook(hook))
         self._in_the_first_step.enter_context(self._precision)
 
     def on_checkpoint(self, step: int, run_folder: Path) -> None:
         turns = self._turns
         assert turns is not None
         self._in_the_first_step.close()
-        if step == 1:
-            (self._folder / f"passes-{self._rank}.json").write_text(json.dumps(self._passes))
         layout = turns.grouping.layout
         self._notes = {"groups": layout.groups, "group_size": layout.group_size} | self._notes  # of a full batch
         self._intervals |= turns.step.intervals if turns.step else set()
@@ -153,37 +128,3 @@ class Inspector:
             if players.step == self._settings["steps"]:
                 from_all(None)
                 raise SystemExit
-
-    @torch.no_grad()
-    def _note_pass(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        """Checksums of what went into a layer and what came out, for each group of the micro-batch."""
-        context = current_context()
-        if context is None or not context.learns or context.is_trial:
-            return
-        this_pass = (context.key, context.groups.start, name)
-        self._calls[this_pass] += 1
-        # As they were at the turn's first call, so that a layer which then changes its own is still blamed.
-        weights = self._weights.setdefault((context.key, name), _checksum(list(layer.parameters())))
-        given, made = _by_group(inputs, context), _by_group(output, context)
-        for group, own_inputs, own_outputs in zip(context.groups, given, made, strict=True):
-            if own_inputs and own_outputs:
-                self._passes.append(
-                    {
-                        "layer": name,
-                        "call": repr((context.key, self._calls[this_pass], group)),
-                        "causes": [weights, _checksum(own_inputs)],
-                        "result": _checksum(own_outputs),
-                    }
-                )
-
-
-def _by_group(values: Any, context: PassContext) -> list[list[Tensor]]:
-    rows = {len(each) for each in context.tensors}
-    tensors = [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.ndim and len(each) in rows]
-    return [[each.tensor_split(context.group_count)[index] for each in tensors] for index in range(context.group_count)]
-
-
-def _checksum(tensors: list[Tensor]) -> list[float]:
-    """A weighted sum, and the scale against which two such sums are compared."""
-    values = torch.cat([torch.zeros(0), *(each.flatten() for each in tensors)]).double()
-    return [float(values @ torch.arange(len(values), dtype=torch.float64).cos()), float(values.norm())]

@@ -47,9 +47,6 @@ class Trial:
     def notes(self) -> dict[str, Any]:
         return json.loads((self.folder / "notes.json").read_text())
 
-    def passes(self) -> list[dict[str, Any]]:
-        return [each for file in sorted(self.folder.glob("passes-*.json")) for each in json.loads(file.read_text())]
-
     def warnings(self) -> list[str]:
         """The first line of each that the script printed."""
         lines = (self.folder / "0.log").read_text(errors="replace").splitlines()

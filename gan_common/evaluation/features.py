@@ -1,23 +1,19 @@
 """Features of many images, extracted by all processes together. Those of an ImageSet are cached by content."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from gan_common._internal.digests import digest
-from gan_common._internal.files import WriteError, cache_folder, write_atomically
 from gan_common._internal.main_process import on_main
-from gan_common._internal.messages import UserError, first_line, warn
+from gan_common._internal.memo import recall, remember
+from gan_common._internal.messages import UserError
 from gan_common._internal.waiting import waiting
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor
@@ -27,8 +23,7 @@ from gan_common.evaluation.validation import Chunks, Sharing, fixed_subset, shar
 from gan_common.training.inference import in_pieces
 from gan_common.training.randomness import repeatable
 
-_FORMAT_VERSION = 2  # those of 1 may have been taken in TF32
-_MOST_CACHED_BYTES = 2 * 10**9
+_FORMAT_VERSION = 2  # raise it when an extractor computes something else from the same weights
 _BEYOND_THE_RANGE = 1.5  # resizing may overshoot [-1, 1] a little, and ImageNet's normalisation reaches 2.1
 
 
@@ -86,11 +81,11 @@ class Images:
             return self._extract_all(sharing, extractor)
         images = data.fingerprint, data.images.shape, self.rows.tolist()
         name = digest(_FORMAT_VERSION, images, extractor.weights, self.device.type)  # devices round differently
-        cached = _read_cache(name) if sharing.accelerator.is_main_process else torch.empty(0)
-        if on_main(lambda: cached is not None) and cached is not None:
-            return cached
+        cached = recall([name]) if sharing.accelerator.is_main_process else {}
+        if on_main(lambda: bool(cached)):
+            return load(cached[name])["features"] if cached else torch.empty(0)
         features = self._extract_all(sharing, extractor)
-        on_main(lambda: _write_cache(name, features))
+        on_main(lambda: remember({name: save({"features": features})}))
         return features
 
     def _extract_all(self, sharing: Sharing, extractor: Extractor) -> Tensor:
@@ -124,38 +119,3 @@ class Images:
             )
         self.size = tuple(images.shape[2:])
         return images
-
-
-def _read_cache(name: str) -> Tensor | None:
-    try:
-        file = cache_folder("features") / f"{name}.safetensors"
-        features = load_file(file)["features"].clone()  # the file may be removed while the run goes on
-    except (OSError, SafetensorError, WriteError):
-        return None
-    with suppress(OSError):
-        file.touch()
-    return features
-
-
-def _is_cached_features(file: Path) -> bool:
-    """The cache may be in a folder that holds other people's files too."""
-    if file.is_symlink() or not re.fullmatch(r"[0-9a-f]{32}\.safetensors", file.name):
-        return False
-    try:
-        with safe_open(file, "pt") as content:
-            return content.keys() == ["features"] and list(content.metadata() or {}) == ["format_version"]
-    except (OSError, SafetensorError):
-        return False
-
-
-def _write_cache(name: str, features: Tensor) -> None:
-    """The files that have gone longest without use make room. A cache that can't be written costs only time."""
-    try:
-        folder, total = cache_folder("features"), features.nbytes
-        for file in sorted(filter(_is_cached_features, folder.iterdir()), key=lambda file: -file.stat().st_mtime):
-            if (total := total + file.stat().st_size) > _MOST_CACHED_BYTES:
-                file.unlink()
-        content = save({"features": features}, {"format_version": str(_FORMAT_VERSION)})
-        write_atomically(folder / f"{name}.safetensors", content)
-    except (OSError, WriteError) as error:
-        warn(f"The real images' features are not cached. {first_line(error)}", once=True)

@@ -1,6 +1,7 @@
 """What a run writes, to its folder and to W&B: its config, a row for each step, checkpoints, exports and a summary."""
 
 import math
+import secrets
 import shlex
 import time
 from pathlib import Path
@@ -22,12 +23,13 @@ from gan_common.run.environment import git_commit, versions
 from gan_common.run.recipe import Facts, Recipe, changes_to
 from gan_common.run.resuming import Earlier, Start, earlier_config, find_start, require_same_data
 from gan_common.run.tracked import Tracked
-from gan_common.run.wandb_log import Outcome, WandbLog, is_wandb_media, run_name
+from gan_common.run.wandb_log import FREE_OF_DATA, Outcome, WandbLog, is_wandb_media, run_name
 from gan_common.settings.command_line import preset_of
 from gan_common.settings.fields import RunSettings
 from gan_common.storage.checkpoints import pinned_digest, save_checkpoint
 from gan_common.storage.export import our_description, write_export
-from gan_common.storage.folder import FORMAT_VERSION, FREE_OF_DATA, RunFolder
+from gan_common.storage.folder import FORMAT_VERSION, RunFolder
+from gan_common.storage.migrations import earlier_wandb_id
 from gan_common.training.layout import Layout
 
 Score = dict[str, Any]
@@ -97,6 +99,7 @@ class Output:
             "data_rules": earlier.data_rules,
             "facts": earlier.facts | facts | protocols,
             "scores": kept.get("scores", {}),
+            "wandb_id": (kept and (kept.get("wandb_id") or earlier_wandb_id(self.folder.path))) or secrets.token_hex(6),
             "versions": versions(),
             "git_commit": git_commit(self._script),
         }

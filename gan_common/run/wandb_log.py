@@ -7,8 +7,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
 from os.path import relpath
 from pathlib import Path
 from typing import Any, Literal
@@ -17,17 +16,17 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from PIL import Image
 
-from gan_common._internal.files import read_json, write_json
-from gan_common._internal.messages import UserError, first_line, say, warn
+from gan_common._internal.messages import first_line, say, warn
 from gan_common.run.code import is_shipped, running_script
 from gan_common.run.recipe import changes_to, without_absolute_paths
 from gan_common.settings.fields import RunSettings, WandbSettings
 from gan_common.storage.export import files_of_exports
-from gan_common.storage.folder import FREE_OF_DATA, RunFolder
+from gan_common.storage.folder import RunFolder
 from gan_common.training.layout import Layout
 
 Outcome = Literal["finished", "failed", "stopped", "preempted"]
 
+FREE_OF_DATA = "free of data"  # in a picture's `info`: it shows nothing of the user's images
 _PROJECT = "gan-common"
 _SECONDS_TO_CONNECT = 30
 _SECONDS_TO_FINISH = 120  # the other processes wait meanwhile, and NCCL gives up on them after 600
@@ -46,31 +45,27 @@ class WandbLog:
         self._accelerator = accelerator
         self._run: Any = None
         self._folder = Path()  # W&B's own, in the run folder
-        self._uploaded = _Uploaded()
-        self._last_step = -1
+        self._steps_done = 0  # when this launch began
+        self._last_on_the_server = 0  # after a kill, the steps up to it are done again
         self._has_kept_a_picture = False
-        self._steps_it_has = range(0)  # from a launch that was killed after its checkpoint. They are now done again
         self.whereabouts: str | None = None
 
     def start(self, folder: RunFolder, config: dict[str, Any], name: str, steps_done: int) -> None:
-        """A run that continues adds to the W&B run that it had, beginning with any rows that this lacks."""
+        """A run that continues adds to the W&B run that it had."""
         mode = chosen_mode(self._settings.wandb)
         if mode == "disabled":
             return
         with self._forgiving():
             asked, self._folder = self._settings, folder.path.resolve() / "wandb"
             project = asked.wandb_project or os.environ.get("WANDB_PROJECT") or _PROJECT
-            destination = self._destination = f"{asked.wandb_entity or os.environ.get('WANDB_ENTITY', '')}/{project}"
-            with suppress(UserError):  # there is none
-                uploaded = _Uploaded(**read_json(self._folder / "trail.json", _Uploaded.format_version))
-                if steps_done and uploaded.project == destination:
-                    self._uploaded = uploaded
+            self._destination = f"{asked.wandb_entity or os.environ.get('WANDB_ENTITY', '')}/{project}"
+            self._steps_done = steps_done
             script = re.sub(r"[^\w.-]", "-", config["script"][:80], flags=re.A)
             self._recipe_name = f"{script}-{config['recipe_hash']}"
             options = {
                 "dir": str(folder.path.resolve()),  # W&B's service may have another working directory, as in a sweep
                 "config": without_absolute_paths(config),
-                "id": os.environ.get("WANDB_RUN_ID") or self._uploaded.id,
+                "id": os.environ.get("WANDB_RUN_ID") or config["wandb_id"],
                 "resume": "allow" if steps_done else None,
                 "entity": asked.wandb_entity,
                 "name": asked.wandb_name or os.environ.get("WANDB_NAME") or name,
@@ -80,27 +75,21 @@ class WandbLog:
                 "tags": asked.wandb_tags or None,
             }
             self._connect(mode, project, options)
-            self._note_the_launch()
+            self._last_on_the_server = 0 if self._run.offline else self._run.summary.get("step", 0)
             self.whereabouts = f"offline; upload with: {self._sync_command()}" if self._run.offline else self._run.url
             say(f"W&B: {self.whereabouts}")
             if folder.code.exists():
                 with self._staging_in_the_run_folder():
                     self._run.log_code(str(folder.code.resolve()), f"code-{self._recipe_name}")
-            self._last_step = had = self._uploaded.last_step
-            self._steps_it_has = range(steps_done + 1, had + 1)
-            for row in folder.history(steps_done):
-                if row["step"] > had:
-                    self.log(row)
 
     def log(self, row: dict[str, Any]) -> None:
-        if self._run is not None and row["step"] not in self._steps_it_has:
+        if self._run is not None and not self._steps_done < row["step"] <= self._last_on_the_server:
             with self._forgiving(), self._staging_in_the_run_folder():  # a table is an artifact
                 sent = {key: self._to_send(each) for key, each in row.items()}
                 sent = {key: each for key, each in sent.items() if each is not None or row[key] is None}
                 # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.
-                step = max(row["step"], self._run.step, self._uploaded.next_row)
+                step = max(row["step"], self._run.step, self._steps_done and self._steps_done + 1)
                 self._accelerator.log(sent, step, log_kwargs={"wandb": {"commit": True}})
-                self._last_step = max(self._last_step, row["step"])
 
     def update_config(self, config: dict[str, Any]) -> None:
         if self._run is not None:
@@ -119,12 +108,7 @@ class WandbLog:
             with self._forgiving():
                 if outcome == "preempted":  # a sweep then queues the run again
                     self._run.mark_preempting()
-                next_row = self._run.step
-                if self._finish_in_time(self._run, exit_code=_EXIT_CODES[outcome]):
-                    uploaded = self._uploaded
-                    uploaded.last_step, uploaded.next_row = self._last_step, max(uploaded.next_row, next_row)
-                    uploaded.closed.append(_folder_name(self._run))
-                    write_json(self._folder / "trail.json", asdict(uploaded))
+                self._finish_in_time(self._run, exit_code=_EXIT_CODES[outcome])
             self._run = None
             self._accelerator.trackers.clear()
 
@@ -134,14 +118,12 @@ class WandbLog:
         return "stopped" if stop_signal == signal.SIGINT or is_in_a_sweep else "preempted"
 
     def _to_send(self, value: Any) -> Any:
-        """A picture, or the path of one, becomes W&B's own type, or None if it must stay on this machine."""
+        """A picture becomes W&B's own type, or None if it must stay on this machine."""
         import wandb
 
-        if not isinstance(value, Image.Image | Path):
+        if not isinstance(value, Image.Image):
             return value
-        with Image.open(value) if isinstance(value, Path) else nullcontext(value) as picture:
-            info = picture.info
-        allowed = self._settings.wandb_pictures
+        allowed, info = self._settings.wandb_pictures, value.info
         if allowed == "all" or (allowed == "generated" and info.get(FREE_OF_DATA)):
             return wandb.Image(value, caption=info.get("caption"))
         if allowed == "generated" and not self._has_kept_a_picture:
@@ -149,25 +131,13 @@ class WandbLog:
             say("Pictures that may show your images stay in the run folder. --wandb-pictures all sends them to W&B.")
         return None
 
-    def _note_the_launch(self) -> None:
-        """Offline launches whose rows are about to be logged again are put where `wandb sync` does not look."""
-        run = self._run
-        if not run.offline:  # the server knows best, and gets all that it lacks
-            self._uploaded = _Uploaded(run.id, self._destination, run.summary.get("step", -1), run.step)
-        elif run.id != self._uploaded.id:
-            self._uploaded = _Uploaded(run.id, self._destination)
-        for launch in self._unsynced_launches():
-            if launch.name not in (*self._uploaded.closed, _folder_name(run)):
-                launch.rename(launch.with_name(f"replaced-{launch.name}"))
-        write_json(self._folder / "trail.json", asdict(self._uploaded))
-
     def _unsynced_launches(self) -> list[Path]:
         name = re.compile(rf"offline-run-[\d_]+-{re.escape(self._run.id)}(-\d+)?")
         launches = (each for each in self._folder.glob("offline-run-*") if name.fullmatch(each.name))
         return sorted(each for each in launches if not any(each.glob("*.synced")))
 
     def _sync_command(self) -> str:
-        append = ["--append"] if self._uploaded.last_step >= 0 and not can_resume_offline() else []
+        append = ["--append"] if self._steps_done and not can_resume_offline() else []
         return shlex.join(["wandb", "sync", *append, *map(relpath, self._unsynced_launches())])
 
     def _log_export(self, export: Path) -> None:
@@ -188,7 +158,7 @@ class WandbLog:
         name = f"{self._destination.removeprefix('/')}/{self._recipe_name}"
         return shlex.join(["wandb", "artifact", "put", "--type", "model", "--name", name, str(export)])
 
-    def _finish_in_time(self, run: Any, exit_code: int) -> bool:
+    def _finish_in_time(self, run: Any, exit_code: int) -> None:
         """A machine that has lost its network must still let go of its GPUs."""
         try:
             run.finish(exit_code=exit_code)
@@ -198,8 +168,6 @@ class WandbLog:
             warn(f"W&B did not finish in time. Nothing is lost. To upload the rest: {command}")
             if self._logged_export:  # an online run keeps no note of its artifacts for `wandb sync`
                 say(f"To add the export too: {self._artifact_command(self._logged_export)}")
-            return False
-        return True
 
     @contextmanager
     def _staging_in_the_run_folder(self) -> Iterator[None]:
@@ -288,18 +256,6 @@ def is_logged_in() -> bool:
         return bool(api.api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
     except wandb.Error:
         return False
-
-
-@dataclass
-class _Uploaded:
-    """How far a W&B run has got, so that each launch adds to it. It is wandb/trail.json in the run folder."""
-
-    id: str | None = None
-    project: str = ""
-    last_step: int = -1  # of the launches that closed their W&B run. A killed one may have lost any number of rows
-    next_row: int = 0  # W&B's own step after those, which an offline launch would start from 0 again
-    closed: list[str] = field(default_factory=list)  # the folders of those launches
-    format_version: int = 1
 
 
 def can_resume_offline() -> bool:

@@ -8,7 +8,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import PurePosixPath
@@ -17,7 +16,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gan_common._internal.digests import digest
-from gan_common._internal.files import cache_folder, write_atomically
+from gan_common._internal.memo import recall, remember
 from gan_common._internal.messages import UserError, some_of
 from gan_common._internal.waiting import waiting
 from gan_common.data.pixels import orientation_of, upright_size
@@ -170,9 +169,9 @@ def _black_and_white(jpeg: Image.Image) -> Image.Image:
 
 def survey(items: list[Item], identity: object) -> Survey:
     """Look at the images' sizes and read every mask. The result is cached for as long as `identity` stays the same."""
-    file = cache_folder("masks") / f"{digest(_SURVEY_VERSION, identity, [item.name for item in items])}.json"
-    with suppress(OSError, ValueError):
-        proportions, rows, turned = json.loads(file.read_bytes())
+    key = digest("survey", _SURVEY_VERSION, identity, [item.name for item in items])
+    if cached := recall([key]):
+        proportions, rows, turned = json.loads(cached[key])
         return Survey(proportions, {(stored, colour): count for (stored, colour), count in rows}, turned)
     shapes, pixels, blended, turned = [], Counter[Use](), Counter[Use](), []
     pool = ThreadPoolExecutor()
@@ -192,7 +191,7 @@ def survey(items: list[Item], identity: object) -> Survey:
         names = [colour_name(value) if value >= COLOUR else str(value) for value, _ in sorted(thin, key=itemgetter(0))]
         raise UserError(f"The masks have {some_of(names, 5)} only along edges, so they were smoothed.\n{_UNSMOOTH}")
     found = Survey(float(np.median(shapes or 1)), dict(pixels), turned)
-    write_atomically(file, json.dumps([found.proportions, list(pixels.items()), turned]).encode())
+    remember({key: json.dumps([found.proportions, list(pixels.items()), turned]).encode()})
     return found
 
 

@@ -15,7 +15,7 @@ from gan_common._internal.messages import UserError, first_line, warn
 from gan_common._internal.waiting import waiting
 from gan_common.storage.export_files import has_export, replace_export
 from gan_common.storage.migrations import upgraded_export
-from gan_common.storage.model_card import card_files, model_card
+from gan_common.storage.model_card import model_card
 from gan_common.storage.rebuilding import OwnNetwork, arguments_of, make_check, rebuild, signature_of_ours
 from gan_common.training import attributes, signature
 
@@ -36,8 +36,11 @@ def write_export(
             name = type(network).__name__
             warn(f"Loading the export of {name} can't check the rebuilt network, because {why_unchecked}.", once=True)
         files = export_content(description, weights_of(network))
-        files = card_files(folder, files.pop("README.md")) | files
-        if our_description(folder) is None:  # then we did not write any files that have these names
+        before, card = our_description(folder), folder / "README.md"
+        if card.exists() and not (before and card.read_bytes() in (model_card(before, own) for own in (True, False))):
+            warn(f"{card} may hold your edits, so it is left as it is. Delete it to get a new one.", once=True)
+            del files["README.md"]
+        if before is None:  # then we did not write any files that have these names
             set_aside(folder / "model.safetensors")
             set_aside(folder / "config.json")
         replace_export(folder, files)

@@ -8,7 +8,7 @@ from pathlib import Path
 from gan_common._internal.files import remove_partial_files, write_atomically, writing
 
 _CONFIG = "config.json"  # an export is whole once it has this
-_OUR_NAMES = r"config\.json|model\.safetensors|README(\.new(-\d+)?)?\.md"
+_OUR_NAMES = r"config\.json|model\.safetensors|README\.md"
 _NEXT = ".next"  # a whole new export, whose files have yet to move into place
 
 

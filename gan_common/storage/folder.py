@@ -1,20 +1,17 @@
 """The run folder. Only the main process touches it."""
 
-import heapq
 import json
 import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from gan_common._internal.digests import digest
 from gan_common._internal.files import (
@@ -37,12 +34,10 @@ FORMAT_VERSION = 2  # of config.json, metrics.jsonl and the folder's structure
 
 CONFIG_KEYS = (
     "format_version", "script", "recipe_hash", "experiment_hash", "code_hash", "preset", "recipe", "options", "layout",
-    "schedule_steps", "data_rules", "facts", "scores", "versions", "git_commit",
+    "schedule_steps", "data_rules", "facts", "scores", "versions", "git_commit", "wandb_id",
 )  # fmt: skip
 """Those of config.json that W&B gets too."""
 
-FREE_OF_DATA = "free of data"
-"""In a picture's `info`, and so in its file: it shows none of the user's images, and nothing that was made from one."""
 
 _LOCK = ".lock"
 _LONGEST_ENDING = 80
@@ -183,24 +178,10 @@ class RunFolder:
         file = self._due_file(step)
         return read_json(file, FORMAT_VERSION)["evaluations"] if file.exists() else []
 
-    def history(self, steps_done: int) -> Iterator[dict[str, Any]]:
-        """Each step's row with the paths of its pictures."""
-        pictures: dict[int, dict[str, Any]] = {}
-        for path in self.samples.glob("*.png"):
-            match = re.fullmatch(r"(.+?)(?:-(\d{6,}))?", path.stem)
-            if match and steps_done and (step := int(match[2] or 0)) <= steps_done:
-                pictures.setdefault(step, {"step": step})[f"samples/{match[1]}"] = path
-        rows = heapq.merge(self.metrics.rows(), (pictures[step] for step in sorted(pictures)), key=itemgetter("step"))
-        for _, parts in groupby(rows, itemgetter("step")):
-            yield {key: value for part in parts for key, value in part.items()}
-
     def save_picture(self, key: str, picture: Image.Image, step: int) -> None:
         name = key.removeprefix("samples/").replace("/", "-")
-        notes = PngInfo()
-        if picture.info.get(FREE_OF_DATA):  # a later launch may have to send it to W&B
-            notes.add_text(FREE_OF_DATA, "yes")
         file = self.samples / (f"{name}-{step:06}.png" if step else f"{name}.png")
-        write_and_keep_old(file, encoded(picture, pnginfo=notes))
+        write_and_keep_old(file, encoded(picture))
 
     def _due_file(self, step: int) -> Path:
         return self.path / f".evaluations-due-{step}.json"

@@ -1,10 +1,12 @@
 """Reading what earlier releases wrote as if it were today's format. Files on disk are left as they are."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gan_common._internal.files import read_json_object
 from gan_common._internal.messages import warn
 from gan_common._internal.private_names import tree_leaves
 from gan_common.training.streams import keyed_rng
@@ -31,6 +33,11 @@ def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
             }
         return config | {"scores": scores, "facts": facts}
     return config
+
+
+def earlier_wandb_id(run_folder: Path) -> str | None:
+    file = run_folder / "wandb" / "trail.json"
+    return read_json_object(file).get("id") if file.exists() else None
 
 
 def typed_data_paths(config: dict[str, Any]) -> list[str]:

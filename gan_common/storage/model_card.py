@@ -1,42 +1,9 @@
 """An export's README.md, in the Hub's format."""
 
-import hashlib
 import json
-import re
-from pathlib import Path
 from typing import Any
 
 from gan_common._internal.display import score_text
-from gan_common._internal.messages import warn
-
-_OUR_PART = re.compile(rb"<!-- gan_common (\w+):[^\n]*-->\r?\n(.*?)<!-- gan_common: end -->", re.S)
-
-
-def card_files(folder: Path, card: bytes) -> dict[str, bytes]:
-    """The files to write for a new card, so that nothing is lost that the user has written into the old one."""
-    file, number = folder / "README.md", 0
-    while (content := _rewritten(file, card)) is None:
-        number += 1
-        file = folder / ("README.new.md" if number == 1 else f"README.new-{number}.md")
-    if number:
-        warn(f"{folder / 'README.md'} may hold your edits, so it is left as it is. The new card is {file}.", once=True)
-    return {file.name: content}
-
-
-def _rewritten(file: Path, new: bytes) -> bytes | None:
-    """The file with our part of it replaced, or None if it has no part that is as we wrote it."""
-    if not file.exists():
-        return new
-    old = file.read_bytes()
-    old_part, new_part = _OUR_PART.search(old), _OUR_PART.search(new)
-    if old_part and new_part and old_part[1].decode() == _seal(old_part[2]):
-        return old[: old_part.start()] + new_part[0] + old[old_part.end() :]
-    return None
-
-
-def _seal(text: bytes) -> str:
-    """A digest of our part, to tell whether the user has edited it. Line ends do not count."""
-    return hashlib.sha256(b" ".join(text.split())).hexdigest()[:12]
 
 
 def model_card(description: dict[str, Any], needs_own_code: bool) -> bytes:
@@ -44,7 +11,7 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> bytes:
     tag, task, use = _kind(description)
     front = f"library_name: gan-common\ntags: [{tag}]" + (f"\npipeline_tag: {task}" if task else "")
     heading = f"---\n{front}\n---\n\n# {description['architecture']}\n"
-    lines = ["", f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
+    lines = [f"Trained for {description['step']:,} steps by `{description['script']}.py`, on gan_common.", ""]
     if needs_own_code:
         lines += ["This export holds weights and no code. To load it, pass the class or function that builds it.", ""]
     network = ", network=build_network" if needs_own_code else ""
@@ -60,10 +27,7 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> bytes:
     for title, values in {"Recipe": description["recipe"], "Network": arguments}.items():
         if values:
             lines += [f"## {title}", "", "```json", _one_to_a_line(values), "```", ""]
-    text = "\n".join([*lines, ""])
-    seal = _seal(text.encode(errors="backslashreplace"))
-    opening = f"<!-- gan_common {seal}: this part is rewritten when the run trains on. Write above or below it. -->"
-    return f"{heading}\n{opening}\n{text}<!-- gan_common: end -->\n".encode(errors="backslashreplace")
+    return "\n".join([heading, *lines]).encode(errors="backslashreplace")
 
 
 def _kind(description: dict[str, Any]) -> tuple[str, str, str]:

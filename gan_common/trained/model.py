@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
@@ -16,17 +16,18 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from gan_common._internal.files import write_new
+from gan_common._internal.files import refuse_inside_data, write_new
 from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data import TextModel
+from gan_common.data.cache import places_of
 from gan_common.data.load import checked_range
 from gan_common.data.pixels import Converter, Range, as_picture
 from gan_common.data.serving import to_unit_range
 from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.storage.export import EXPORT_FILES, export_content, weights_of
-from gan_common.storage.folder import config_of_run_around
+from gan_common.storage.folder import config_of_run_around, data_paths_of_run
 from gan_common.storage.kept_models import load_model
 from gan_common.storage.rebuilding import OwnNetwork, signature_of_ours
 from gan_common.trained.inputs import GeneratorInputs, classes_of
@@ -245,6 +246,11 @@ class TrainedModel:
                 found += zip([self._classes[label] for label in labels.tolist()], confidences.tolist(), strict=True)
                 count(len(pixels))
         return found
+
+    def refuse_inside_data(self, path: Path, flag: str, other_data: Iterable[Path] = ()) -> None:
+        """Internal: its own data is known from its run, if it is still in one, and from the cache."""
+        in_the_cache = filter(os.path.isdir, places_of(self.config.get("data_fingerprint")))
+        refuse_inside_data(path, [*other_data, *data_paths_of_run(self.run_config), *in_the_cache], flag)
 
     def files(self) -> dict[str, bytes]:
         """Internal: the files of its export, by name."""

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from gan_common._internal.files import refuse_inside_data, write_new
+from gan_common._internal.files import write_new
 from gan_common._internal.messages import UserError, first_line, say
 from gan_common._internal.waiting import waiting
 from gan_common.storage.rebuilding import signature_of_ours
 from gan_common.trained.inputs import classes_of
 from gan_common.trained.model import TrainedModel
-from gan_common.trained.outputs import data_paths_of
 from gan_common.training import generate
 from gan_common.training.networks import plain_copy
 from gan_common.training.randomness import repeatable
@@ -70,7 +69,7 @@ def write_portable(model: TrainedModel, settings: PortableSettings) -> None:
     output, format = settings.output.expanduser(), _format_of(settings)
     if os.path.lexists(output):
         raise UserError(f"{output} exists already. Choose another --output.")
-    refuse_inside_data(output, data_paths_of(model), "--output")
+    model.refuse_inside_data(output, "--output")
     inputs, classes = _inputs_of(model, settings.image_size), classes_of(model.config)
     takes = " and ".join(f"{name} ({_shape_text(each['shape'])})" for name, each in inputs.items())
     facts = {key: model.config[key] for key in ("architecture", "step")} | {"inputs": inputs, "classes": classes}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gan_common._internal.files import csv_text, refuse_inside_data, write_new
+from gan_common._internal.files import csv_text, write_new
 from gan_common._internal.messages import UserError, printable, say
 from gan_common.data import DataSettings, load_images
 from gan_common.data.pixels import MODES, to_pixels
@@ -19,7 +19,6 @@ from gan_common.data.serving import to_unit_range
 from gan_common.models import likeliest_classes
 from gan_common.segmentation.masks import as_pixels
 from gan_common.trained.model import TrainedModel
-from gan_common.trained.outputs import data_paths_of
 from gan_common.trained.translating import write_pictures
 from gan_common.training import generate
 
@@ -74,7 +73,7 @@ def _write_labels(model: TrainedModel, source: str, settings: DataSettings, outp
     if output:
         if os.path.lexists(output) or not output.parent.is_dir():
             raise UserError(f"{output} exists already, or its folder does not. Choose another --output.")
-        refuse_inside_data(output, [Path(source).expanduser(), *data_paths_of(model)], "--output")
+        model.refuse_inside_data(output, "--output", [Path(source).expanduser()])
     with redirect_stdout(sys.stderr):  # the summary is no part of the CSV
         reading = replace(settings, channels=channels, value_range=model.converter(settings.value_range).value_range)
         data = load_images(source, (height, width), reading, prefer_test=True, every_file=True)

@@ -12,14 +12,13 @@ import torch
 from PIL import Image
 
 from gan_common._internal.digests import digest
-from gan_common._internal.files import writing
+from gan_common._internal.files import encoded, write_new, writing
 from gan_common._internal.messages import UserError, first_line, say
 from gan_common._internal.waiting import waiting
 from gan_common.data import matching_name
 from gan_common.data.sources.splits_and_labels import split_name
 from gan_common.evaluation import picture_grid
 from gan_common.trained.model import TrainedModel
-from gan_common.trained.outputs import PictureFolder
 
 _AT_ONCE = 64
 _MOST_PIXELS_IN_A_FILE = 2**28
@@ -83,8 +82,7 @@ def write_samples(model: TrainedModel, settings: SampleSettings) -> list[Path]:
 
 def _write_pngs(model: TrainedModel, settings: SampleSettings, choice: dict[str, Any], stem: str) -> list[Path]:
     output_dir = (settings.output_dir or Path("generated")).expanduser()
-    folder = PictureFolder(output_dir, model)
-    folder.refuse_other_pictures()
+    model.refuse_inside_data(output_dir, "--output-dir")
     classes, paths, labels = model.inputs.classes, list[Path](), dict[str, str]()
     indices = [model.inputs.index(name) for name in settings.class_name or classes]
     needs_table = settings.class_folders and not _can_be_folders(classes)
@@ -101,7 +99,7 @@ def _write_pngs(model: TrainedModel, settings: SampleSettings, choice: dict[str,
                         labels[name] = classes[index]
                 elif settings.prompt:
                     name = f"{stem}-{number:06}{_prompt_suffix(settings.prompt[number % len(settings.prompt)])}.png"
-                paths.append(folder.write_png(name, picture))
+                paths.append(write_new(output_dir / name, encoded(picture)))
                 count(1)
     if needs_table:
         _add_to_table(output_dir / "metadata.jsonl", labels)
@@ -128,7 +126,8 @@ def _add_to_table(file: Path, labels: dict[str, str]) -> None:
 def _write_preview(
     model: TrainedModel, settings: SampleSettings, choice: dict[str, Any], stem: str, size: tuple[int, int]
 ) -> Path:
-    count, folder = settings.count, PictureFolder(settings.output_dir or Path("previews"), model)
+    count, folder = settings.count, (settings.output_dir or Path("previews")).expanduser()
+    model.refuse_inside_data(folder, "--output-dir")
     frames = 1 if settings.format == "grid" else _STOPS * max(settings.frames, 1)
     if count > (most := _MOST_PIXELS_IN_A_FILE // math.prod(size) // frames):
         raise UserError(f"One {settings.format} holds {most:,} of these images at most. Lower --count.")
@@ -142,11 +141,12 @@ def _write_preview(
     columns = classes if 1 < classes <= min(count, _MOST_COLUMNS) else math.ceil(math.sqrt(count))
     with waiting(f"Making the {settings.format}"):
         if settings.format == "grid":
-            return folder.write_png(f"{stem}-grid-of-{count}.png", _grid(model.sample(count, **choice), columns))
+            grid = _grid(model.sample(count, **choice), columns)
+            return write_new(folder / f"{stem}-grid-of-{count}.png", encoded(grid))
         loops = [model.interpolate(settings.frames, number=number, stops=_STOPS, **choice) for number in range(count)]
         first, *others = (_over_white(_grid(list(tiles), columns)) for tiles in zip(*loops, strict=True))
         options = {"save_all": True, "append_images": others, "duration": _MILLISECONDS_A_FRAME, "loop": 0}
-        return folder.write_gif(f"{stem}-loop-of-{count}.gif", first, **options)
+        return write_new(folder / f"{stem}-loop-of-{count}.gif", encoded(first, "GIF", **options))
 
 
 def _as_suffix(name: str) -> str:

@@ -41,7 +41,6 @@ from gan_common.run import RunSettings, accelerator_options
 from gan_common.run.launch import set_up_process
 from gan_common.trained.inputs import GeneratorInputs
 from gan_common.trained.model import TrainedModel
-from gan_common.trained.outputs import refuse_several_models
 
 _SAMPLES_OF_AN_UNSCORED_RUN = 10_000
 _FORMAT_VERSION = 1
@@ -97,7 +96,6 @@ class ScoreSettings(DataSettings):
 
 
 def images_subject(source: str, settings: ScoreSettings, device: torch.device) -> Subject:
-    refuse_several_models(Path(source).expanduser())
     reading = DataSettings(
         channels=settings.channels, encoding=settings.encoding, max_unreadable=settings.max_unreadable
     )

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from PIL import Image
 
+from gan_common._internal.files import encoded, write_new
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.waiting import waiting
@@ -18,7 +19,6 @@ from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.image_files import explain_failure
 from gan_common.data.sources.listing import Item, valid_text
 from gan_common.trained.model import TrainedModel
-from gan_common.trained.outputs import PictureFolder
 from gan_common.trained.tiles import TILE_SIZE
 from gan_common.trained.translator import RefusedPicture
 from gan_common.translation.pairs import half_of
@@ -98,8 +98,8 @@ def write_pictures(
     converter = model.converter(reading.value_range)
     selection = selection_for(reading, prefer_test=True, every_file=True)
     found = find_source(source, selection)
-    folder = PictureFolder(output_dir, model, [found.path] if found.path else [])
-    folder.refuse_other_pictures()
+    folder = output_dir.expanduser()
+    model.refuse_inside_data(folder, "--output-dir", [found.path] if found.path else [])
     listing, paths, taken, unreadable, renamed = found.read_images(source), [], set[str](), [], []
     if listing.notes:  # what was chosen, and what is left out
         say(valid_text("\n  ".join([f"{source}: {listing.count:,} image(s)", *listing.notes])))
@@ -124,7 +124,7 @@ def write_pictures(
             if name != next(_file_names(item.name)):
                 renamed.append(f"{item.name} became {name}")
             try:
-                paths.append(folder.write_png(name, make(picture)))
+                paths.append(write_new(folder / name, encoded(make(picture))))
             except RefusedPicture as error:
                 raise UserError(valid_text(f"{item.name}: {error}")) from error
             count(1)

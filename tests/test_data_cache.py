@@ -18,11 +18,16 @@ from safetensors.torch import load_file
 
 import train_dcgan
 from gan_common import UserError
-from gan_common.data import DataSettings, cache, dataset_stream, image_stream, load_images, serving
-from gan_common.data.load import decode_source
-from gan_common.data.sources import tables
-from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import Selection
+from gan_common.data import (
+    CropSettings,
+    cache,
+    dataset_stream,
+    image_stream,
+    load_crops,
+    load_images,
+    serving,
+)
+from gan_common.data.sources import arrow
 from gan_common.training.layout import Layout
 from own_loop import Points, pad
 from support import QUIET, TINY, metrics, started, train, write_images
@@ -105,7 +110,7 @@ def write_mixed(kind):
 @pytest.mark.parametrize("kind", ["folder", "zip", "parquet", "saved"])
 def test_with_no_room_on_the_disk_the_same_images_are_decoded_as_they_are_needed(kind, decodes, monkeypatch, capsys):
     source, usage = write_mixed(kind), shutil.disk_usage(".")._replace(free=20 * 64 * 64 * 2)  # enough for grey
-    monkeypatch.setattr(tables, "ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(arrow, "ROWS_AT_ONCE", 3)
     with monkeypatch.context() as full:
         full.setattr(shutil, "disk_usage", lambda path: usage)
         load_images(source, 64)
@@ -143,8 +148,7 @@ def test_a_run_moves_between_stored_images_and_those_decoded_on_demand(pictures,
 @pytest.mark.parametrize("limit", ["0", "1"])
 def test_images_can_keep_their_own_sizes(limit, monkeypatch):
     monkeypatch.setenv("GAN_COMMON_CACHE_GB", limit)
-    name, selection = write_mixed("folder"), Selection()
-    data, _ = decode_source(name, find_source(name, selection), selection, None, DataSettings())
+    data = load_crops(write_mixed("folder"), 4, CropSettings(resolution="stored")).training
     assert len(data) == 19 and data.channels == 3
     for number, file in enumerate(data.names):
         if file != "7.png":

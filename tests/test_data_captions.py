@@ -11,7 +11,7 @@ from PIL import Image
 
 import train_cgan
 from gan_common import UserError
-from gan_common.data import TextModel, conditions, load_images
+from gan_common.data import TextModel, load_images, text_model
 from gan_common.trained import SampleSettings, TrainedModel, write_samples
 from gan_common.trained.scoring import ScoreSettings, score
 from support import TINY, config, metrics, train, write_images
@@ -77,8 +77,8 @@ def test_prompts_are_embedded_as_the_captions_were(folder, quick_extractor, monk
     write_beside(write_images(folder, {f"{number}.png": number for number in range(11, 20)}))
     for number in range(11, 20):
         (folder / f"{number}.png.txt").write_text("a grey square")
-    conditions._load("sentence-transformers/all-MiniLM-L6-v2").save("encoder", create_model_card=False)
-    monkeypatch.setattr(conditions, "_TEXTS_AT_ONCE", 5)
+    text_model._load("sentence-transformers/all-MiniLM-L6-v2").save("encoder", create_model_card=False)
+    monkeypatch.setattr(text_model, "_TEXTS_AT_ONCE", 5)
     flags = f"--data data --captions --text-model {Path('encoder').resolve()} --eval-samples 12 --wandb disabled"
     train(train_cgan, f"{TINY} {flags} --steps 1 --output-dir run")
     assert config("run/export")["data"]["text_model"]["name"] == "encoder"

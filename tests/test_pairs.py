@@ -63,10 +63,10 @@ def test_files_are_never_paired_by_their_order():
 
 @pytest.mark.parametrize("small", ["DIV2K_train_LR_bicubic/X{k}/{n:04}x{k}.png", "LR/X{k}/{n:04}.png"])
 @pytest.mark.parametrize(("side", "other"), [("input", "output"), ("output", "input")])
-def test_a_side_with_several_versions_offers_the_flags_that_pair(small, side, other):
+def test_a_side_with_several_versions_is_paired_once_one_is_named(small, side, other):
     write_images("data", {small.format(k=k, n=n): noise(n, 8, 8) for k in (2, 3, 4) for n in range(1, 4)})
     write_images("data", {f"DIV2K_train_HR/{n:04}.png": noise(n, 32, 32) for n in range(1, 4)})
-    with pytest.raises(UserError, match=f"with --{side}-column X2 or --{side}-column X3 or --{side}-column X4,"):
+    with pytest.raises(UserError, match=f"several versions, name one of their folders with .*--{side}-column"):
         describe_pairs("data", PairSettings(**{f"{side}_column": "LR", f"{other}_column": "HR"}))
     facts = describe_pairs("data", PairSettings(**{f"{side}_column": "X4", f"{other}_column": "HR"}))
     assert facts.enlargement == {"input": 4, "output": 0.25}[side]

@@ -86,7 +86,7 @@ def test_the_backbone_sees_an_image_once_in_a_step_where_it_can(
 def test_a_run_that_is_not_square_continues_bit_for_bit_and_is_sampled_and_scored(
     pictures, monkeypatch, quick_extractor
 ):
-    monkeypatch.setattr("gan_common.gan.adaptive._IMAGES_TO_ADAPT", 4)
+    monkeypatch.setattr("gan_common.gan.regulariser._IMAGES_TO_ADAPT", 4)
     flags = f"{SMALL} --data {pictures} --image-size 32 48 --augment-target 0.001 --d-lr 0.02"
     train(train_dcgan, f"{flags} --steps 6 --output-dir whole")
     train(train_dcgan, f"{flags} --steps 4 --output-dir halves")

@@ -15,19 +15,10 @@ from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_room_for_a_batch
 from gan_common._internal.messages import UserError, say, some_of
 from gan_common._internal.run_state import current_run
-from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
+from gan_common.data.held_out import Contents, can_be_scored, contents_of, stay_in_training
 from gan_common.data.image_set import TRAINING_ROWS, ImageSet
-from gan_common.data.load import (
-    DataSettings,
-    ImageFacts,
-    contents_of,
-    decode_source,
-    describe_images,
-    load_images,
-    selection_for,
-)
-from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import NO_LABEL_FILE, Selection, distinct_classes, matching_name
+from gan_common.data.load import DataSettings, ImageFacts, decode_source, describe_images, load_images, open_source
+from gan_common.data.sources.listing import NO_LABEL_FILE, Source, distinct_classes, matching_name
 from gan_common.settings.fields import added, location
 from gan_common.storage.migrations import split_by_position
 
@@ -153,18 +144,17 @@ class _Reading(NamedTuple):
 class _Loaded:
     data: ImageSet
     settings: DataSettings
-    selection: Selection
+    source: Source
 
     def with_channels(self, channels: int) -> ImageSet:
         if channels == self.data.channels:
             return self.data
-        name, (height, width) = self.data.source, self.data.images.shape[2:]
         settings = replace(self.settings, channels=cast(Literal[1, 3, 4], channels))
-        return decode_source(name, find_source(name, self.selection), self.selection, (height, width), settings)[0]
+        return decode_source(self.source, self.data.images.shape[2:], settings)[0]
 
     @cached_property
     def contents(self) -> Contents:
-        return contents_of(self.data, find_source(self.data.source, self.selection), self.selection)
+        return contents_of(self.data, self.source)
 
 
 def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> Domains:
@@ -293,7 +283,7 @@ def _reading(name: str, settings: DataSettings, config: str | None, split: str |
 def _load(reading: _Reading, size: int, *, min_classes: int = 0, prefer_test: bool = False) -> _Loaded:
     with _naming_the_domain(reading):
         data = load_images(reading.name, size, reading.settings, min_classes=min_classes, prefer_test=prefer_test)
-    return _Loaded(data, reading.settings, selection_for(reading.settings, prefer_test=prefer_test))
+    return _Loaded(data, reading.settings, open_source(reading.name, reading.settings, prefer_test=prefer_test))
 
 
 @contextmanager

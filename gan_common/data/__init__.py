@@ -6,12 +6,12 @@ from gan_common._internal.on_demand import on_demand
 
 if TYPE_CHECKING:
     from gan_common.adaptation.domains import Domains, DomainSettings, Part, describe_domains, load_domains
-    from gan_common.data.conditions import TextModel
     from gan_common.data.image_set import ImageSet
     from gan_common.data.load import DataSettings, ImageFacts, describe_images, load_images
     from gan_common.data.own_dataset import dataset_stream
     from gan_common.data.serving import array_stream, image_stream
     from gan_common.data.sources.listing import matching_name
+    from gan_common.data.text_model import TextModel
     from gan_common.segmentation.data import IGNORED, SegmentationData, SegmentationSettings, load_segmentation
     from gan_common.translation.crops import Crops, load_crops, load_pairs
     from gan_common.translation.pairs import CropSettings, PairFacts, PairSettings, describe_pairs

@@ -12,7 +12,6 @@ import numpy as np
 from gan_common._internal.digests import digest
 from gan_common._internal.files import cache_folder, read_json_object
 from gan_common._internal.messages import UserError, some_of
-from gan_common.data.conditions import caption_of, embedding_of
 from gan_common.data.decoding import INDEX, ImagesOnDemand, areas, decode, reader_of_file, reader_of_source
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry
 from gan_common.data.pixels import Converter, Range, Size, to_pixels
@@ -20,7 +19,6 @@ from gan_common.data.sources.image_files import NO_PICTURES, readable_formats
 from gan_common.data.sources.listing import (
     Item,
     Listing,
-    Selection,
     Source,
     decoded_name,
     distinct_classes,
@@ -84,16 +82,16 @@ class Entry:
         return remarks
 
 
-def cached_images(
-    name: str, source: Source, selection: Selection, form: Form, max_unreadable: float
-) -> tuple[Any, np.ndarray | None, Entry]:
+def cached_images(source: Source, form: Form, max_unreadable: float) -> tuple[Any, np.ndarray | None, Entry]:
     """The images, as a mapped array or as `ImagesOnDemand`; any embeddings; and what else is known of them."""
-    folder = cache_folder("images") / digest(str(source.path or name), asdict(selection), asdict(form), *source.variant)
+    folder = cache_folder("images") / digest(
+        str(source.path or source.name), asdict(source.selection), asdict(form), *source.variant
+    )
     identity = digest(_FORMAT_VERSION, readable_formats(), source.identity)
-    with holding(folder, name):
+    with holding(folder, source.name):
         entry = _read_entry(folder, identity)
         if entry is None or (not entry.is_stored and make_room(folder, entry.room_wanted)):
-            entry = _build(folder, identity, name, source, selection, form, max_unreadable)
+            entry = _build(folder, identity, source, form, max_unreadable)
         shape, index = tuple(entry.shape), np.fromfile(folder / "index", INDEX)
         embeddings = None
         if entry.embedding_dim:
@@ -167,10 +165,8 @@ def _share_cut(proportions: Any, form: Form) -> Any:
     return 1 - np.minimum(proportions / wanted, wanted / proportions)
 
 
-def _build(
-    folder: Path, identity: str, name: str, source: Source, selection: Selection, form: Form, max_unreadable: float
-) -> Entry:
-    listing, converters = source.read_images(name), _converters(form)
+def _build(folder: Path, identity: str, source: Source, form: Form, max_unreadable: float) -> Entry:
+    listing, selection, converters = source.read_images(), source.selection, _converters(form)
     names, labels, captions, embedding_dim = list[str](), list[str | None](), list[str](), 0
 
     def keep(item: Item) -> None:
@@ -178,9 +174,9 @@ def _build(
         names.append(item.name)
         labels.append(item.label)
         if selection.captions:
-            captions.append(caption_of(item))
+            captions.append(_caption_of(item))
         if selection.embedding_column:
-            vector = embedding_of(item)
+            vector = _embedding_of(item)
             embedding_dim = embedding_dim or len(vector)
             if len(vector) != embedding_dim:
                 raise UserError(
@@ -197,7 +193,7 @@ def _build(
             decoded = decode(listing, render, folder, form.size, max_unreadable, keep)
         if any(each.measured() for each in converters):  # only now is the range known
             form = replace(form, value_ranges=tuple(each.value_range or each.measured() for each in converters))
-            return _build(folder, identity, name, source, selection, form, max_unreadable)
+            return _build(folder, identity, source, form, max_unreadable)
         conversions = converters[0].notes() + [f"of the outputs, {note}" for note in converters[1].notes()]
         if form.channels is None and any(each.has_lost_a_channel() for each in converters):  # no model has fixed them
             conversions.append("--channels 4 keeps transparency, or one band after RGB")
@@ -241,3 +237,34 @@ def _number_the_labels(listing: Listing, labels: list[str | None], encoding: str
     indices = {matching_name(name): index for index, name in enumerate(classes)}
     index_of = {label: indices[matching_name(name)] for label, name in present.items()}
     return classes, [-1 if label is None else index_of[label] for label in labels]
+
+
+def _caption_of(item: Item) -> str:
+    """Of a list of captions, the first."""
+    cell = item.condition.tolist() if isinstance(item.condition, np.ndarray) else item.condition
+    cell = cell[0] if isinstance(cell, list) and cell else cell
+    if not isinstance(cell, str) or not cell.strip():
+        found = f", but {cell!r:.60}" if cell and not isinstance(cell, str) else ""
+        raise UserError(f"{item.name} has no caption{found}. Give it some text, or remove it.")
+    return " ".join(cell.split())
+
+
+def _embedding_of(item: Item) -> np.ndarray:
+    cell: Any = item.condition
+    if cell is None or (isinstance(cell, str) and not cell):
+        raise UserError(f"{item.name} has no embedding. Give it one, or remove it.")
+    try:
+        with np.errstate(over="ignore"):
+            is_a_list_as_text = isinstance(cell, str) and "[" in cell
+            vector = np.array(json.loads(cell) if is_a_list_as_text else cell, dtype=np.float32, ndmin=1)
+    except (ValueError, TypeError):
+        vector = np.empty(0, np.float32)
+    if vector.ndim != 1 or not vector.size:
+        raise UserError(
+            f"The embedding of {item.name} is not one list of numbers, nor one number: {cell!r:.60}\n"
+            "--embedding-column needs a number or a vector for each image, with points for decimals. For text, pass "
+            "--captions."
+        )
+    if not np.isfinite(vector).all():
+        raise UserError(f"The embedding of {item.name} is not finite: it has a NaN, a null or an infinity. Repair it.")
+    return vector

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gan_common._internal.messages import say
+from gan_common._internal.messages import UserError, say
+from gan_common.data.cache import Form, cached_images
+from gan_common.data.image_set import ImageSet
+from gan_common.data.sources.listing import Source
 
 THUMBNAIL_SIDE = 16
 NEARLY_ALL = 0.9  # a set of which more than this share is in another is a part of it, with a few strays
@@ -104,6 +107,19 @@ class Contents:
             yield np.concatenate(found)
 
 
+def thumbnails_of(source: Source, parts: int = 1) -> tuple[np.ndarray, list[str]]:
+    """Of all the images that can be read, with their names. `parts` is 2 for pairs."""
+    form = Form((THUMBNAIL_SIDE, parts * THUMBNAIL_SIDE), 3, is_for_comparing=True)
+    thumbnails, _, entry = cached_images(source, form, max_unreadable=1)
+    return thumbnails, entry.names
+
+
+def contents_of(data: ImageSet, source: Source, parts: int = 1) -> Contents:
+    """`source` is decoded again as thumbnails, so that what is held out never depends on the size or the channels."""
+    thumbnails, names = thumbnails_of(source, parts)
+    return Contents.of(thumbnails[rows_with_names(source.name, data.names, names)])
+
+
 def stay_in_training(name: str, contents: Contents, test: Contents) -> np.ndarray:
     """Which images train: those that are no test images, or all if the test images are nearly the whole set."""
     is_test = contents.are_in(test)
@@ -152,3 +168,12 @@ def _unless_common(halves: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 def _means(greys: np.ndarray, parts: int) -> np.ndarray:
     """Of each picture's horizontal bands."""
     return greys.reshape(len(greys), parts, greys.shape[1] // parts).mean(2)
+
+
+def rows_with_names(source: str, wanted: list[str], names: list[str]) -> list[int]:
+    """Both are in the source's order, and `wanted` may lack some. Rows of a table may share a name."""
+    remaining = enumerate(names)
+    rows = [next((row for row, each in remaining if each == name), -1) for name in wanted]
+    if -1 in rows:
+        raise UserError(f"{source} changed while it was being read. Run the command again.")
+    return rows

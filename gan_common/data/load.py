@@ -7,24 +7,25 @@ import statistics
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of
 from gan_common.data.cache import Entry, Form, cached_images
-from gan_common.data.conditions import TextModel
 from gan_common.data.decoding import require_readable
-from gan_common.data.held_out import THUMBNAIL_SIDE, Contents
 from gan_common.data.image_set import ImageSet
-from gan_common.data.pixels import Converter, Range, Size, to_pixels, upright_size
+from gan_common.data.pixels import Converter, Range, to_pixels
 from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.image_files import MAX_PIXELS, explain_failure
 from gan_common.data.sources.listing import Selection, Source, valid_text
 from gan_common.settings.fields import added, location
+
+if TYPE_CHECKING:
+    from gan_common.data.text_model import TextModel
 
 CHANNEL_NAMES = {1: "grey", 3: "colour", 4: "four-channel"}
 
@@ -86,7 +87,7 @@ def load_images(
     min_classes: int = 0,
     embedding_column: str | None = None,
     captions: bool | str = False,
-    text_model: TextModel | None = None,
+    text_model: "TextModel | None" = None,
     label_map: bool = False,
     stretch: bool = False,
     prefer_test: bool = False,
@@ -115,17 +116,15 @@ def load_images(
             f"Images need a size above 0, as one number or (height, width), and 1, 3 or 4 channels, not {size} and "
             f"{settings.channels}."
         )
-    selection = selection_for(
-        settings, embedding_column=embedding_column, prefer_test=prefer_test, every_file=every_file
-    )
-    if captions:
-        if embedding_column:
-            raise UserError("load_images gives captions or an embedding_column, not both. Leave one of them out.")
-        selection = replace(selection, captions=True, caption_column=captions if isinstance(captions, str) else None)
+    if captions and embedding_column:
+        raise UserError("load_images gives captions or an embedding_column, not both. Leave one of them out.")
     if label_map:
         settings = replace(settings, channels=None)
-    found, size = find_source(name, selection), (int(shape[0]), int(shape[1]))
-    data, entry = decode_source(name, found, selection, size, settings, label_map=label_map, stretch=stretch)
+    conditions = {"captions": bool(captions), "caption_column": captions if isinstance(captions, str) else None}
+    found = open_source(
+        name, settings, embedding_column=embedding_column, prefer_test=prefer_test, every_file=every_file, **conditions
+    )
+    data, entry = decode_source(found, (int(shape[0]), int(shape[1])), settings, label_map=label_map, stretch=stretch)
     labels = np.array(entry.labels, dtype=np.int64)
     say(_summary(name, entry, labels))
     if min_classes:
@@ -136,28 +135,16 @@ def load_images(
     return data
 
 
-def selection_for(
-    settings: DataSettings, *, embedding_column: str | None = None, prefer_test: bool = False, every_file: bool = False
-) -> Selection:
+def open_source(name: str, settings: DataSettings | None = None, **choices: Any) -> Source:
+    """`choices` are the fields of a `Selection` that are no settings."""
+    settings = settings or DataSettings()
     _require_known(settings.encoding)
-    return Selection(
-        settings.split,
-        settings.data_config,
-        settings.image_column,
-        settings.label_column,
-        embedding_column,
-        prefer_test,
-        settings.label_file,
-        settings.encoding,
-        every_file=every_file,
-        class_depth=settings.class_depth,
-    )
+    shared = {field.name for field in fields(Selection)} & {field.name for field in fields(DataSettings)}
+    return find_source(name, Selection(**{setting: getattr(settings, setting) for setting in shared} | choices))
 
 
 def decode_source(
-    name: str,
     found: Source,
-    selection: Selection,
     size: tuple[int, int] | None,
     settings: DataSettings,
     like: Sequence[Range | None] = (None, None),
@@ -175,11 +162,11 @@ def decode_source(
         )
     ranges = tuple(checked_range(settings.value_range or each) for each in like)
     form = Form(size, settings.channels, ranges, label_map=label_map, stretch=stretch)
-    images, embeddings, entry = cached_images(name, found, selection, form, settings.max_unreadable)
+    images, embeddings, entry = cached_images(found, form, settings.max_unreadable)
     require_readable(entry.unreadable, len(images) + len(entry.unreadable), settings.max_unreadable)
     labels = np.array(entry.labels, dtype=np.int64) if entry.classes else None
     paths = [found.path] if found.path else []
-    data = ImageSet(images, labels, entry.classes, embeddings, entry.names, entry.fingerprint, paths, name)
+    data = ImageSet(images, labels, entry.classes, embeddings, entry.names, entry.fingerprint, paths, found.name)
     value_range = checked_range(entry.value_ranges[0])
     return replace(data, value_range=value_range, captions=entry.captions, proportions=entry.proportions), entry
 
@@ -190,28 +177,6 @@ def checked_range(values: Sequence[float] | None) -> Range | None:
     return (float(values[0]), float(values[1])) if values else None
 
 
-def contents_of(data: ImageSet, found: Source, selection: Selection, parts: int = 1) -> Contents:
-    """`found` is decoded again as thumbnails, so that what is held out never depends on the size or the channels."""
-    thumbnails, names = thumbnails_of(data.source, found, selection, parts)
-    return Contents.of(thumbnails[rows_with_names(data.source, data.names, names)])
-
-
-def thumbnails_of(name: str, found: Source, selection: Selection, parts: int = 1) -> tuple[np.ndarray, list[str]]:
-    """Of all the images that can be read, with their names."""
-    form = Form((THUMBNAIL_SIDE, parts * THUMBNAIL_SIDE), 3, is_for_comparing=True)
-    thumbnails, _, entry = cached_images(name, found, selection, form, max_unreadable=1)
-    return thumbnails, entry.names
-
-
-def rows_with_names(source: str, wanted: list[str], names: list[str]) -> list[int]:
-    """Both are in the source's order, and `wanted` may lack some. Rows of a table may share a name."""
-    remaining = enumerate(names)
-    rows = [next((row for row, each in remaining if each == name), -1) for name in wanted]
-    if -1 in rows:
-        raise UserError(f"{source} changed while it was being read. Run the command again.")
-    return rows
-
-
 def describe_images(source: str | os.PathLike[str], settings: DataSettings | None = None) -> ImageFacts:
     """Look at up to 100 evenly spaced images of a source. It prints no summary, and any process may call it alone.
 
@@ -219,8 +184,8 @@ def describe_images(source: str | os.PathLike[str], settings: DataSettings | Non
         source: Any source that `load_images` takes.
         settings: Which split and columns to read. By default, the source decides.
     """
-    name, settings = os.fspath(source), settings or DataSettings()
-    listing = find_source(name, selection_for(settings)).read_images(name)
+    settings = settings or DataSettings()
+    listing = open_source(os.fspath(source), settings).read_images()
     converter, sides, colours, unreadable = Converter(is_for_comparing=True), [], [], []
     for item in islice(listing.items, 0, None, math.ceil(listing.count / _LOOKED_AT)):
         try:
@@ -236,17 +201,6 @@ def describe_images(source: str | os.PathLike[str], settings: DataSettings | Non
     if not sides:  # otherwise loading decides whether too many are unreadable
         require_readable(unreadable, len(unreadable), settings.max_unreadable)
     return ImageFacts(bool(np.mean(colours) > 0.1), statistics.median_low(sides))
-
-
-def stored_sizes(source: str, settings: DataSettings) -> dict[Size, str]:
-    """Each height and width that a source's images have when they are upright, with the name of one such image."""
-    sizes: dict[Size, str] = {}
-    for item in find_source(source, selection_for(settings)).read().items:
-        with suppress(Exception), item.open() as image:  # loading names the files that can't be read
-            sizes.setdefault(upright_size(image), item.name)
-    if not sizes:
-        raise UserError(f"There are no readable images in {source}. Pass a run, an export, or a folder of images.")
-    return sizes
 
 
 def _require_known(encoding: str | None) -> None:

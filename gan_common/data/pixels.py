@@ -2,7 +2,7 @@
 
 import io
 import math
-import sys
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import reduce
@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION, SAMPLESPERPIXEL
 
 from gan_common._internal.messages import UserError
-from gan_common.data.sources.image_files import MAX_PIXELS, open_image, read_bands
+from gan_common.data.sources.image_files import MAX_PIXELS, read_bands
 
 Size = tuple[int, int]  # height and width
 Range = tuple[float, float]  # the values that are black and white
@@ -28,7 +28,6 @@ _FARTHEST = 4  # that a value may lie beyond the bulk of a collection, in widths
 _SATURATED = 65535
 _FAINTEST = 1 / 8  # of its alpha's contrast: an image that has less, once it is laid over white, is lost
 _NO_DATA_TAG = 42113  # GDAL's, for the value that marks the holes in a map
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _BANDS_DROPPED = "the bands beyond grey or RGB are dropped"
 _LAID_OVER_WHITE = "transparency, or a fourth band, is laid over white"
 
@@ -63,13 +62,11 @@ class Converter:
             image = read_bands(cast(Any, image).fp)
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's second frame is a preview
             self._events.append("only the first frame or page is read")
-        high_bytes, low_bytes = _both_bytes(image)
-        image = ImageOps.exif_transpose(high_bytes)
-        values = np.asarray(image) if image.mode.startswith(("I", "F")) else image.info.get("values")
-        if low_bytes:
-            values = np.asarray(image, np.uint16) * 256 + np.asarray(ImageOps.exif_transpose(low_bytes))
+        deep_colour = _deep_colour(image)
+        image = ImageOps.exif_transpose(image)
+        values = np.asarray(image) if image.mode.startswith(("I", "F")) else image.info.get("values", deep_colour)
         if values is not None:
-            is_a_band = self.four_channels if tags else not low_bytes  # in a TIFF or an array, and not in a PNG
+            is_a_band = self.four_channels if tags else deep_colour is None  # in a TIFF or an array, and not in a PNG
             if values.ndim == 3 and not is_a_band:
                 values = values[..., :3]  # alpha has no part in the range, and stays in `image`
             image = self._to_8_bits(image, values, tags)
@@ -213,24 +210,19 @@ def _needs_read_bands(image: Any, keeps_fourth: bool) -> bool:
     return bands > len(image.getbands()) and (keeps_fourth or (bands, image.mode) != (4, "RGB"))
 
 
-def _both_bytes(image: Any) -> tuple[Image.Image, Image.Image | None]:
-    """Of 16-bit colour, Pillow keeps the high bytes. Told that the bytes are in the other order, it gives the rest."""
-    if image.format not in ("PNG", "TIFF"):
-        return image, None
-    tiles = []
-    for tile in image.tile:
-        layout, *others = tile.args if isinstance(tile.args, tuple) else (tile.args,)
-        if layout[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16"):
-            return image, None
-        swapped = layout[:-1] + _OTHER_BYTE[layout[-1]]
-        tiles.append(tile._replace(args=(swapped, *others) if others else swapped))
-    if not tiles:
-        return image, None
+def _deep_colour(image: Any) -> np.ndarray | None:
+    """The upright values of a PNG or a TIFF in 16-bit colour, of which Pillow keeps only the high bytes."""
+    if image.format not in ("PNG", "TIFF") or not re.search("RGB[AX]?;16", str(image.tile[:1])):
+        return None
+    import imagecodecs
+    import tifffile
+
+    orientation = orientation_of(image)
     image.fp.seek(0)
     content = image.fp.read()
-    high, low = (open_image(io.BytesIO(content)) for _ in range(2))
-    cast(Any, low).tile = tiles
-    return high, low
+    values = imagecodecs.png_decode(content) if image.format == "PNG" else tifffile.imread(io.BytesIO(content), key=0)
+    values = (values.swapaxes(0, 1) if orientation > 4 else values)[..., : len(image.getbands())]
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 def _is_grey(image: Image.Image) -> bool:

@@ -72,6 +72,20 @@ def image_stream(
     return stream
 
 
+def random_crops(
+    tensors: Sequence[Tensor], size: Sequence[int], draw: Draw, *, flip: bool, batch_size: int | None = None
+) -> list[Tensor]:
+    """The same crop of each tensor, of this height and width. With `flip`, a random half of them are mirrored."""
+    (height, width), samples = size, batch_size or draw.batch_size
+    room = np.subtract(tensors[0].shape[2:], size)
+    top, left = draw.share(draw.rng("crop").integers(room + 1, size=(samples, 2))).T
+    is_flipped = flip & (draw.share(draw.rng("flip").random((samples, 1))) < 0.5)
+    across = np.where(is_flipped, np.arange(width)[::-1], np.arange(width))
+    rows = draw.to_device(top[:, None] + np.arange(height))[:, None, :, None]
+    columns = draw.to_device(left[:, None] + across)[:, None, None, :]
+    return [tensor.take_along_dim(rows, 2).take_along_dim(columns, 3) for tensor in tensors]
+
+
 def to_unit_range(pixels: Tensor) -> Tensor:
     return pixels.to(torch.get_default_dtype()).div_(127.5).sub_(1)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from gan_common._internal.hub import could_be_hub_id
 from gan_common._internal.messages import UserError, first_line, say, some_of
 from gan_common.data import matching_name
-from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.models.parts import ClassCode, EmbeddingCode, Modulation
 from gan_common.run.code import running_script
 from gan_common.run.run import Run

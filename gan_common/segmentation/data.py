@@ -12,13 +12,12 @@ from torch import Tensor
 
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
-from gan_common.data.held_out import Contents, can_be_scored, stay_in_training
+from gan_common.data.held_out import Contents, can_be_scored, rows_with_names, stay_in_training, thumbnails_of
 from gan_common.data.image_set import ImageSet
-from gan_common.data.load import DataSettings, decode_source, rows_with_names, selection_for, thumbnails_of
+from gan_common.data.load import DataSettings, decode_source, open_source
 from gan_common.data.pixels import Size
-from gan_common.data.serving import image_stream
-from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import Item, Listing, Selection, Source, valid_text
+from gan_common.data.serving import image_stream, random_crops
+from gan_common.data.sources.listing import Item, Listing, Source, valid_text
 from gan_common.segmentation import masks
 from gan_common.segmentation.example_scenes import example_scenes
 from gan_common.settings.fields import location, option
@@ -126,9 +125,10 @@ class SegmentationData:
             recolour: A function that changes the images and moves no pixel, such as `ToneCurves.undo`.
         """
         whole = image_stream(self.source, paired_with=self.source_labels.images, batch_size=batch_size)
+        size = _crop_size(self.source, crop)
 
         def stream(draw: Draw) -> tuple[Tensor, Tensor]:
-            images, labels = _random_crops(whole(draw), draw, crop, flip, batch_size or draw.batch_size)
+            images, labels = random_crops(whole(draw), size, draw, flip=flip, batch_size=batch_size)
             return recolour(images), labels[:, 0].long()
 
         return stream
@@ -142,8 +142,8 @@ class SegmentationData:
         """
         if not self.target:
             raise UserError("There is no --target to adapt to. Pass one, or use --method source-only.")
-        whole = image_stream(self.target)
-        return lambda draw: _random_crops([whole(draw)], draw, crop, flip, draw.batch_size)[0]
+        whole, size = image_stream(self.target), _crop_size(self.target, crop)
+        return lambda draw: random_crops([whole(draw)], size, draw, flip=flip)[0]
 
 
 def _ranks(data: ImageSet) -> np.ndarray:
@@ -154,16 +154,9 @@ def _ranks(data: ImageSet) -> np.ndarray:
     return (counts.cumsum(1) - counts / 2) / counts.sum(1, keepdims=True)
 
 
-def _random_crops(tensors: list[Tensor], draw: Draw, crop: float, flip: bool, batch_size: int) -> list[Tensor]:
-    """The same crop and flip of each tensor."""
-    sides = np.array(tensors[0].shape[2:])
-    height, width = sides if crop == 1 else sides.clip(max=max(round(crop * sides.min()), _SMALLEST_CROP))
-    top, left = draw.share(draw.rng("crop").integers(sides - [height, width] + 1, size=(batch_size, 2))).T
-    is_flipped = flip & (draw.share(draw.rng("flip").random((batch_size, 1))) < 0.5)
-    across = np.where(is_flipped, np.arange(width)[::-1], np.arange(width))
-    rows = draw.to_device(top[:, None] + np.arange(height))[:, None, :, None]
-    columns = draw.to_device(left[:, None] + across)[:, None, None, :]
-    return [each.take_along_dim(rows, 2).take_along_dim(columns, 3) for each in tensors]
+def _crop_size(images: ImageSet, crop: float) -> list[int]:
+    sides = np.array(images.images.shape[2:])
+    return (sides if crop == 1 else sides.clip(max=max(round(crop * sides.min()), _SMALLEST_CROP))).tolist()
 
 
 def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
@@ -317,8 +310,6 @@ def _void(in_source: Collection[int], present: set[int]) -> set[int]:
 class _Domain:
     """A source that has been listed, and not yet decoded. An image's mask is its `partner`."""
 
-    name: str
-    selection: Selection
     images: Source
     mask_files: Source
     items: list[Item]
@@ -327,30 +318,32 @@ class _Domain:
     def find(
         cls, name: str, masks_name: str | None, settings: SegmentationSettings, *, is_test: bool = False
     ) -> "_Domain":
-        selection = selection_for(settings, prefer_test=is_test)
-        if not masks_name:
-            selection = replace(selection, partner_column=settings.mask_column)
-        images = mask_files = find_source(name, selection)
-        items = list(images.read_images(name).items)
+        column = None if masks_name else settings.mask_column
+        images = mask_files = open_source(name, settings, prefer_test=is_test, partner_column=column)
+        items = list(images.read_images().items)
         if masks_name:
             reading = DataSettings(split=settings.split, encoding=settings.encoding)
-            mask_files = find_source(masks_name, selection_for(reading, prefer_test=is_test))
+            mask_files = open_source(masks_name, reading, prefer_test=is_test)
             if images.path and mask_files.path and mask_files.path.is_relative_to(images.path):
                 raise UserError(
                     f"The masks in {masks_name} are inside {name}, so they would be read as images too. Give the "
                     "images and the masks a folder each, or use --mask-column for a table."
                 )
-            items = masks.with_masks(items, list(mask_files.read_images(masks_name).items), masks_name)
-        return cls(name, selection, images, mask_files, items)
+            items = masks.with_masks(items, list(mask_files.read_images().items), masks_name)
+        return cls(images, mask_files, items)
+
+    @property
+    def name(self) -> str:
+        return self.images.name
 
     @cached_property
     def survey(self) -> masks.Survey:
         files = [[str(each.path), each.identity] for each in (self.images, self.mask_files)]
-        return masks.survey(self.items, [files, vars(self.selection)])
+        return masks.survey(self.items, [files, vars(self.images.selection)])
 
     @cached_property
     def _thumbnails(self) -> tuple[np.ndarray, list[str]]:
-        return thumbnails_of(self.name, self.images, self.selection)
+        return thumbnails_of(self.images)
 
     @cached_property
     def contents(self) -> Contents:
@@ -377,7 +370,7 @@ class _Domain:
 
     def images_at(self, size: Size, settings: DataSettings, like: ImageSet | None = None) -> ImageSet:
         ranges = (like.value_range if like else None, None)
-        images, entry = decode_source(self.name, self.images, self.selection, size, settings, ranges, stretch=True)
+        images, entry = decode_source(self.images, size, settings, ranges, stretch=True)
         summary = f"{self.name}: {len(images):,} image(s), at {size[0]} px high and {size[1]} px wide"
         say(valid_text("\n  ".join([summary, *entry.remarks()])))
         if turned := self.survey.turned:
@@ -399,4 +392,4 @@ class _Domain:
             variant=(*self.images.variant, "labels", coding.by_colour, images.names, sorted(coding.labels.items())),
         )
         reading = DataSettings(max_unreadable=0)  # or the labels would no longer line up with the images
-        return decode_source(self.name, in_order, self.selection, size, reading, label_map=True, stretch=True)[0]
+        return decode_source(in_order, size, reading, label_map=True, stretch=True)[0]

@@ -8,7 +8,7 @@ from filelock import FileLock
 from PIL import Image
 
 from gan_common._internal.files import cache_folder, encoded, write_atomically
-from gan_common.data.sources.bundled import SAMPLES
+from gan_common.data.load import open_source
 from gan_common.training.streams import keyed_rng
 
 _CLOTHES = ("Trouser", "Sneaker", "Bag")  # the classes 1 to 3, and 0 is the background
@@ -29,8 +29,8 @@ def example_scenes() -> Path:
 
 
 def _write_scenes(folder: Path) -> None:
-    rng, backgrounds = keyed_rng("scenes"), iter(SAMPLES["flowers-sample"]().items)
-    clothes = (each for each in SAMPLES["fashion-mnist-sample"]().items if each.label in _CLOTHES)
+    rng, backgrounds = keyed_rng("scenes"), iter(open_source("flowers-sample").read().items)
+    clothes = (each for each in open_source("fashion-mnist-sample").read().items if each.label in _CLOTHES)
     for part, count in _COUNTS.items():
         for number in range(count):
             scene = np.asarray(next(backgrounds).open().convert("RGB").resize((_WIDTH, _HEIGHT))) / 255

@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from gan_common._internal.files import refuse_inside_data, write_new
+from gan_common._internal.hub import could_be_hub_id
 from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data import TextModel
@@ -24,7 +25,6 @@ from gan_common.data.cache import places_of
 from gan_common.data.load import checked_range
 from gan_common.data.pixels import Converter, Range, as_picture
 from gan_common.data.serving import to_unit_range
-from gan_common.data.sources.finding import could_be_hub_id
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.storage.export import EXPORT_FILES, export_content, weights_of
 from gan_common.storage.folder import config_of_run_around, data_paths_of_run

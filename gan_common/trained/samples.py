@@ -16,7 +16,7 @@ from gan_common._internal.files import encoded, write_new, writing
 from gan_common._internal.messages import UserError, first_line, say
 from gan_common._internal.waiting import waiting
 from gan_common.data import matching_name
-from gan_common.data.sources.splits_and_labels import split_name
+from gan_common.data.sources.splits import split_name
 from gan_common.evaluation import picture_grid
 from gan_common.trained.model import TrainedModel
 

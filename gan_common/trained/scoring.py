@@ -16,14 +16,14 @@ from torch import Tensor
 
 from gan_common._internal.digests import state_digest
 from gan_common._internal.files import encoded, new_folder, refuse_inside_data, write_new, writing
+from gan_common._internal.hub import could_be_hub_id
 from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.processes import require_agreement
 from gan_common._internal.waiting import waiting
 from gan_common.data import DataSettings, ImageSet, load_images, matching_name
-from gan_common.data.load import stored_sizes
-from gan_common.data.pixels import Size
-from gan_common.data.sources.finding import could_be_hub_id
+from gan_common.data.load import open_source
+from gan_common.data.pixels import Size, upright_size
 from gan_common.evaluation import EvalSettings, FixedInputs, check_copying, check_scoring, fixed_subset
 from gan_common.evaluation.extractors import (
     Extractor,
@@ -319,3 +319,14 @@ def _require_free(folder: Path | None, scored: Subject) -> None:
             raise UserError(f"{folder} holds scores already. Choose another --output-dir.")
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+
+
+def stored_sizes(source: str, settings: DataSettings) -> dict[Size, str]:
+    """Each height and width that a source's images have when they are upright, with the name of one such image."""
+    sizes: dict[Size, str] = {}
+    for item in open_source(source, settings).read().items:
+        with suppress(Exception), item.open() as image:  # loading names the files that can't be read
+            sizes.setdefault(upright_size(image), item.name)
+    if not sizes:
+        raise UserError(f"There are no readable images in {source}. Pass a run, an export, or a folder of images.")
+    return sizes

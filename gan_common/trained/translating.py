@@ -13,9 +13,8 @@ from gan_common._internal.files import encoded, write_new
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.waiting import waiting
-from gan_common.data.load import DataSettings, selection_for
+from gan_common.data.load import DataSettings, open_source
 from gan_common.data.pixels import Converter, Range
-from gan_common.data.sources.finding import find_source
 from gan_common.data.sources.image_files import explain_failure
 from gan_common.data.sources.listing import Item, valid_text
 from gan_common.trained.model import TrainedModel
@@ -96,11 +95,10 @@ def write_pictures(
 ) -> list[Path]:
     """Write a PNG of `make(picture)` for each image of a source, which is read as the model's training images were."""
     converter = model.converter(reading.value_range)
-    selection = selection_for(reading, prefer_test=True, every_file=True)
-    found = find_source(source, selection)
+    found = open_source(source, reading, prefer_test=True, every_file=True)
     folder = output_dir.expanduser()
     model.refuse_inside_data(folder, "--output-dir", [found.path] if found.path else [])
-    listing, paths, taken, unreadable, renamed = found.read_images(source), [], set[str](), [], []
+    listing, paths, taken, unreadable, renamed = found.read_images(), [], set[str](), [], []
     if listing.notes:  # what was chosen, and what is left out
         say(valid_text("\n  ".join([f"{source}: {listing.count:,} image(s)", *listing.notes])))
 

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from gan_common._internal.messages import UserError, say, some_of
 from gan_common._internal.run_state import current_run
-from gan_common.data.held_out import NEARLY_ALL, THUMBNAIL_SIDE, Contents
+from gan_common.data.held_out import NEARLY_ALL, THUMBNAIL_SIDE, Contents, contents_of
 from gan_common.data.image_set import ImageSet
-from gan_common.data.load import CHANNEL_NAMES, DataSettings, contents_of, decode_source, selection_for
+from gan_common.data.load import CHANNEL_NAMES, DataSettings, decode_source, open_source
 from gan_common.data.pixels import Converter, Range, as_picture, to_pixels
-from gan_common.data.serving import image_stream, to_unit_range
-from gan_common.data.sources.finding import find_source
+from gan_common.data.serving import image_stream, random_crops, to_unit_range
 from gan_common.data.sources.listing import Item, Source, matching_name, valid_text
-from gan_common.data.sources.splits_and_labels import split_name
+from gan_common.data.sources.splits import split_name
 from gan_common.storage.migrations import split_by_position
 from gan_common.training.streams import Draw
 from gan_common.translation.pairs import (
@@ -67,38 +66,25 @@ class Crops:
         Args:
             flip: Whether to mirror a random half of them.
         """
-        cut = self._cut_on_the_host if self.is_stored else self._cutter_on_the_device()
-        chance_of_a_flip = 0.5 if flip else 0
+        parts, size = len(self.held_out), self.held_out[0].shape[-1]
+        whole = image_stream(self.training, rows=self.rows)
 
         def stream(draw: Draw) -> Tensor | tuple[Tensor, ...]:
-            coins = draw.share(draw.rng("flip").random((draw.batch_size, 1)))
-            crops = cut(draw, coins < chance_of_a_flip)
+            if self.is_stored:
+                crops = self._cut_on_the_host(draw, flip)
+            else:
+                crops = random_crops(whole(draw).chunk(parts, 3), (size, size), draw, flip=flip)
             return tuple(crops) if len(crops) > 1 else crops[0]
 
         return stream
 
-    def _cutter_on_the_device(self) -> Callable[[Draw, np.ndarray], list[Tensor]]:
-        whole = image_stream(self.training, rows=self.rows)
-        parts, size = len(self.held_out), self.held_out[0].shape[-1]
-        room = self.training.images.shape[2] - size
-
-        def cut(draw: Draw, is_flipped: np.ndarray) -> list[Tensor]:
-            top, left = draw.share(draw.rng("crop").integers(room + 1, size=(draw.batch_size, 2))).T
-            along = np.arange(size)
-            rows = draw.to_device(top[:, None] + along)[:, None, :, None]
-            columns = draw.to_device(left[:, None] + np.where(is_flipped, along[::-1], along))[:, None, None, :]
-            strips = whole(draw).take_along_dim(rows, 2)
-            return [each.take_along_dim(columns, 3) for each in strips.chunk(parts, 3)]
-
-        return cut
-
-    def _cut_on_the_host(self, draw: Draw, is_flipped: np.ndarray) -> list[Tensor]:
+    def _cut_on_the_host(self, draw: Draw, flip: bool) -> list[Tensor]:
         """Only the crops are read from the disk and sent to the device."""
         rows = self.rows[draw.share(draw.indices(len(self.rows), draw.batch_size))]
         places = draw.share(draw.rng("crop").random((draw.batch_size, 2)))
         crops = np.stack([self._crop(row, place) for row, place in zip(rows, places, strict=True)], axis=1)
-        crops = np.where(is_flipped[:, :, None, None], crops[..., ::-1], crops)
-        return [to_unit_range(draw.to_device(each)) for each in crops]
+        is_flipped = flip & (draw.share(draw.rng("flip").random((draw.batch_size, 1, 1, 1))) < 0.5)
+        return [to_unit_range(draw.to_device(part)) for part in np.where(is_flipped, crops[..., ::-1], crops)]
 
     def _crop(self, row: int, place: Sequence[float]) -> list[np.ndarray]:
         parts = np.split(self.training.images[int(row)], len(self.held_out), axis=2)
@@ -268,17 +254,15 @@ def _load(
     like: Sequence[Range | None] = (None, None),
 ) -> _Loaded:
     """With a `side`, the central square of each image. It is resized, or at the stored resolution cut out."""
-    selection = selection_for(settings, prefer_test=is_test)
+    found = small = open_source(name, settings, prefer_test=is_test)
     if cut.kinds:
         size = (side, side) if side and not cut.is_stored else None
-        found = paired_source(name, selection, settings, size, cut.kinds, has_one_range=cut.has_one_range)
-        small = paired_source(name, selection, replace(settings, channels=3), (THUMBNAIL_SIDE,) * 2, is_strict=False)
-    else:
-        found = small = find_source(name, selection)
+        small = paired_source(found, replace(settings, channels=3), (THUMBNAIL_SIDE,) * 2, is_strict=False)
+        found = paired_source(found, settings, size, cut.kinds, has_one_range=cut.has_one_range)
     if side and cut.is_stored:
         found = replace(found, join=partial(_centre, found, cut), variant=(*found.variant, "centre", cut.alignment))
-    data, entry = decode_source(name, found, selection, (side, cut.parts * side) if side else None, settings, like)
-    contents = partial(contents_of, data, small, selection, cut.parts)
+    data, entry = decode_source(found, (side, cut.parts * side) if side else None, settings, like)
+    contents = partial(contents_of, data, small, cut.parts)
     return _Loaded(data, entry.remarks(), contents, entry.value_ranges, np.arange(len(data)))
 
 

@@ -13,10 +13,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gan_common._internal.messages import UserError
-from gan_common.data.load import DataSettings, checked_range, selection_for
+from gan_common.data.load import DataSettings, checked_range, open_source
 from gan_common.data.pixels import Converter, Size, as_picture, to_pixels
-from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import Item, Listing, Selection, Source
+from gan_common.data.sources.listing import Item, Listing, Source
 from gan_common.settings.fields import added
 from gan_common.translation.partners import find_pairs
 
@@ -86,7 +85,7 @@ def describe_pairs(source: str, settings: PairSettings) -> PairFacts:
         return PairFacts(ENLARGEMENT, is_super_resolution=True)
     if settings.make_input:
         return PairFacts()
-    listing = paired_source(source, selection_for(settings), settings, None).read_images(source)
+    listing = paired_source(open_source(source, settings), settings, None).read_images()
     step = math.ceil(listing.count / _LOOKED_AT) if isinstance(listing.items, list) else 1  # a table is read in order
     items = list(islice(listing.items, 0, step * _LOOKED_AT, step))
     kinds = _kind_of("input", items, settings), _kind_of("output", items, settings)
@@ -101,8 +100,7 @@ def describe_pairs(source: str, settings: PairSettings) -> PairFacts:
 
 
 def paired_source(
-    name: str,
-    selection: Selection,
+    found: Source,
     settings: PairSettings,
     size: Size | None,
     kinds: tuple[Kind, Kind] = ("picture", "picture"),
@@ -124,9 +122,8 @@ def paired_source(
         )
     if settings.make_input and settings.label_maps not in (None, "none"):
         raise UserError("--make-input is for ordinary pictures. Leave it out, or leave out --label-maps.")
-    found = find_source(name, selection)
     is_one_picture = settings.make_input or _are_halves(settings)
-    read = found.read if is_one_picture else partial(find_pairs, name, found, selection, columns)
+    read = found.read if is_one_picture else partial(find_pairs, found, columns)
 
     def join(item: Item, for_inputs: Converter, for_outputs: Converter) -> Image.Image:
         return _side_by_side(

@@ -1,33 +1,28 @@
 """Which files are an input and its output. They are matched by a table or by name, and never by order."""
 
 import re
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 
-from PIL import Image
-
 from gan_common._internal.messages import UserError
 from gan_common.data.sources.finding import find_source
-from gan_common.data.sources.listing import Item, Listing, Selection, Source, matching_name
+from gan_common.data.sources.listing import Item, Listing, Source, fail, matching_name
 from gan_common.data.sources.metadata import SeveralTables
-from gan_common.data.sources.splits_and_labels import split_name
+from gan_common.data.sources.splits import split_name
 
 Words = tuple[str, ...]
 Partners = tuple[list[Item], list[Item]]  # the inputs and the outputs that have one name
 File = tuple[Item, int, str]  # 0 for an input or 1 for an output, and the name that is matched
 
-_MOST_FOLDERS_TRIED = 8
 
-
-def find_pairs(name: str, found: Source, selection: Selection, sides: list[str]) -> Listing:
+def find_pairs(found: Source, sides: list[str]) -> Listing:
     """Items that each have a `partner`. `sides` are --input-column and --output-column."""
-    by_row = replace(selection, image_column=sides[0], partner_column=sides[1])
+    name, by_row = found.name, replace(found.selection, image_column=sides[0], partner_column=sides[1])
     try:  # a table says which images belong together, whatever their files are called
-        return find_source(name, by_row).read_images(name)
+        return find_source(name, by_row).read_images()
     except SeveralTables:
         raise
     except UserError as error:
@@ -53,13 +48,12 @@ def _by_name(found: Source, sides: list[str]) -> Listing | None:
             groups, ((input,), (output,)) = looser, next(filter(_is_whole, looser))
             notes.append(f"names are matched without their common start and end: {input.name} with {output.name}")
     if not any(map(_is_whole, groups)):
-        input, output = (next(item for item, side, _ in files if side == each) for each in (0, 1))
-        flags = " or ".join(_flags_that_pair(items, files, sides))
-        advice = f"Choose one folder with {flags}" if flags else "Rename them"
+        input, output = (next(item for item, side, _ in files if side == wanted) for wanted in (0, 1))
         raise UserError(
             f"No input has an output of the same name. The first are {input.name} and {output.name}, and files are "
-            f"never paired by their order.\n{advice}, or list the pairs in a CSV with the columns "
-            f"{' and '.join(sides)}. For images that are not pairs, use train_cyclegan.py."
+            f"never paired by their order.\nRename them, or list the pairs in a CSV with the columns "
+            f"{' and '.join(sides)}. If a side has several versions, name one of their folders with --input-column or "
+            "--output-column. For images that are not pairs, use train_cyclegan.py."
         )
     return replace(listing, count=len(groups), items=[_pair(each, sides) for each in groups], notes=notes)
 
@@ -69,16 +63,6 @@ def _files(items: list[Item], sides: Sequence[str]) -> list[File]:
     if len({side for _, side, _ in files}) == 2:
         return files
     return [(item, *side) for item in items if (side := _word_side(item.name, sides))]
-
-
-def _flags_that_pair(items: list[Item], files: list[File], sides: list[str]) -> Iterator[str]:
-    """A side may hold several versions of each picture, in folders such as X2, X3 and X4."""
-    for index, flag in enumerate(["--input-column", "--output-column"]):
-        folders = {PurePosixPath(item.name).parent.name for item, side, _ in files if side == index}
-        for folder in sorted(folders - {""})[:_MOST_FOLDERS_TRIED]:
-            groups = _loosely_grouped(_files(items, [*sides[:index], folder, *sides[index + 1 :]]))
-            if 2 * sum(map(_is_whole, groups)) > len(groups):
-                yield f"{flag} {shlex.quote(folder)}"
 
 
 def _folder_side(path: str, sides: Sequence[str]) -> tuple[int, str] | None:
@@ -153,8 +137,4 @@ def _pair(partners: Partners, sides: Sequence[str]) -> Item:
     if _is_whole(partners):
         return replace(inputs[0], partner=outputs[0].open)
     side, found = (sides[0], inputs) if len(inputs) != 1 else (sides[1], outputs)
-    return Item((inputs or outputs)[0].name, partial(_fail, f"{side} has {len(found) or 'no'} files of that name"))
-
-
-def _fail(reason: str) -> Image.Image:
-    raise ValueError(reason)
+    return Item((inputs or outputs)[0].name, partial(fail, f"{side} has {len(found) or 'no'} files of that name"))

@@ -8,7 +8,7 @@ from train_dcgan import Settings
 
 __all__ = ["FLAGS", "Settings", "main", "reference"]
 
-main = patch("gan_common.gan.adaptive._IMAGES_TO_ADAPT", IMAGES_TO_ADAPT)(train_dcgan.main)
+main = patch("gan_common.gan.regulariser._IMAGES_TO_ADAPT", IMAGES_TO_ADAPT)(train_dcgan.main)
 
 CASES = {
     "defaults": "",

@@ -7,14 +7,18 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from gan_common._internal.messages import UserError, first_line, some_of
-from gan_common.data.sources.arrays import list_pixels
-from gan_common.data.sources.listing import Listing, Selection
-from gan_common.data.sources.splits_and_labels import choose_split, named_column
+from gan_common.data.sources.listing import Item, Listing, Selection
+from gan_common.data.sources.splits import choose_split
+from gan_common.data.sources.table import select, table_of
 
 CLOTHES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 
@@ -79,40 +83,40 @@ def read_idx(content: bytes) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-def list_numbered(images: np.ndarray, numbers: Collection[int], classes: list[str] | None) -> Listing:
-    if len(numbers) != len(images):
-        raise ValueError(f"there are {len(numbers):,} labels for {len(images):,} images")
-    listing = list_pixels(images, [classes[number] if classes else str(number) for number in numbers])
-    listing.classes = classes
-    return listing
+def list_pixels(
+    images: np.ndarray, labels: dict[str, list[int]], classes: dict[str, list[str] | None], selection: Selection
+) -> Listing:
+    """`labels` and `classes` have an entry for each column of labels."""
+    if any(len(numbers) != len(images) for numbers in labels.values()):
+        raise ValueError(f"there is not one label for each of the {len(images):,} images")
+    items = [Item(f"image {number}", partial(Image.fromarray, pixels)) for number, pixels in enumerate(images)]
+    rows = [{column: numbers[number] for column, numbers in labels.items()} for number in range(len(images))]
+    return select(table_of(items, rows, label_columns=classes), selection)
 
 
 def _list_idx(place: str, file: str, names: Collection[str], read: ReadBytes, selection: Selection) -> Listing:
-    if selection.label_column:
-        named_column(["label"], selection.label_column, "--label-column")
     images = read_idx(read(file))
     if posixpath.basename(file).startswith("emnist"):  # its files hold each image column by column
         images = images.transpose(0, 2, 1)
     plain = re.sub(r"images([-.])idx3-ubyte(\.gz)?$", r"labels\1idx1-ubyte", file)
     labels = next((name for name in (plain, f"{plain}.gz") if name in names), None)
     if labels is None:
-        listing = list_pixels(images, None)
-        listing.label_notes = [f"there is no {plain} beside the images"]
-        return listing
-    is_fashion = re.search(r"fashion.?mnist", f"{place}/{file}", re.IGNORECASE)
-    return list_numbered(images, read_idx(read(labels)).tolist(), CLOTHES if is_fashion else None)
+        listing = list_pixels(images, {}, {}, selection)
+        return replace(listing, label_notes=[f"there is no {plain} beside the images"])
+    classes = CLOTHES if re.search(r"fashion.?mnist", f"{place}/{file}", re.IGNORECASE) else None
+    return list_pixels(images, {"label": read_idx(read(labels)).tolist()}, {"label": classes}, selection)
 
 
 def _list_cifar(files: list[str], meta: str, read: ReadBytes, selection: Selection) -> Listing:
-    batches = [_constants_by_key(read(file)) for file in files]
-    columns = [column for column in _CIFAR_NAMES if column in batches[0]]
-    column = named_column(columns, selection.label_column, "--label-column") if selection.label_column else columns[0]
-    pixels = [max((each for each in batch["data"] if isinstance(each, str)), key=len) for batch in batches]
+    batches, names = [_constants_by_key(read(file)) for file in files], _constants_by_key(read(meta))
+    pixels = [max((value for value in batch["data"] if isinstance(value, str)), key=len) for batch in batches]
     images = np.frombuffer("".join(pixels).encode("latin-1"), np.uint8).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    classes = _constants_by_key(read(meta))[_CIFAR_NAMES[column]]
-    listing = list_numbered(images, [number for batch in batches for number in batch[column]], classes)
+    columns = [column for column in _CIFAR_NAMES if column in batches[0]]
+    labels = {column: [number for batch in batches for number in batch[column]] for column in columns}
+    chosen = replace(selection, label_column=selection.label_column or columns[0])
+    listing = list_pixels(images, labels, {column: names[_CIFAR_NAMES[column]] for column in columns}, chosen)
     if len(columns) > 1 and not selection.label_column:
-        listing.label_notes = [f"labels come from {column}; choose with --label-column: {', '.join(columns)}"]
+        listing.label_notes = [f"labels come from {columns[0]}; choose with --label-column: {', '.join(columns)}"]
     return listing
 
 
@@ -129,3 +133,12 @@ def _constants_by_key(pickled: bytes) -> dict[str, list[Any]]:
         elif value != "latin1":  # how Python 3 marks bytes in a pickle that Python 2 can read
             current.append(value)
     return constants
+
+
+def list_sample(start: Path) -> Listing:
+    """A bundled sample, by how the paths of its two files start."""
+    images, labels = (
+        read_idx(Path(f"{start}-{kind}-ubyte.gz").read_bytes()) for kind in ("images-idx3", "labels-idx1")
+    )
+    classes = CLOTHES if "fashion" in start.parent.name else list("0123456789")
+    return list_pixels(images, {"label": labels.tolist()}, {"label": classes}, Selection())

@@ -16,6 +16,10 @@ from gan_common._internal.waiting import waiting
 NO_LABEL_FILE = "none"  # as --label-file, it turns tables off
 ALL_SPLITS = "all"  # as --split, it reads every image of a folder or an archive
 
+ARRAY_SUFFIXES = (".npy", ".npz")
+LIST_SUFFIXES = (".txt", ".list")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+
 _DIGITS = re.compile(r"\d+")
 _LOOK_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "-1"}
 
@@ -25,7 +29,7 @@ class Selection:
     """Which part of a source to read. None lets the source decide."""
 
     split: str | None = None
-    config: str | None = None
+    data_config: str | None = None
     image_column: str | None = None
     label_column: str | None = None
     embedding_column: str | None = None
@@ -74,19 +78,21 @@ class Listing:
 class Source:
     """`identity` is quick to find and changes whenever the content does. `read` is called only if it has."""
 
+    name: str  # as the user gave it
+    selection: Selection
     identity: object
     read: Callable[[], Listing]
     path: Path | None = None
     variant: tuple[object, ...] = ()  # tells apart the sources that are made from the same files
     join: Callable[..., Image.Image] | None = None  # for pairs: one picture, from an item and a Converter for each side
 
-    def read_images(self, name: str) -> Listing:
+    def read_images(self) -> Listing:
         """As `read`, but a source without images is refused."""
         with waiting("Finding the splits and the labels"):
             listing = self.read()
         if not listing.count:
             found = "".join(f"\n  {note}" for note in listing.notes)
-            raise UserError(f"There are no images in {name}. It should hold files such as .jpg, .png or .webp.{found}")
+            raise UserError(f"There are no images in {self.name}, such as .jpg, .png or .webp files.{found}")
         return listing
 
 

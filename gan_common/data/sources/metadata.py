@@ -10,18 +10,18 @@ from pathlib import Path
 
 from gan_common._internal.messages import UserError, some_of
 from gan_common.data.sources.image_files import is_image_name
-from gan_common.data.sources.listing import NO_LABEL_FILE, Selection, decoded_name, matching_name
-from gan_common.data.sources.splits_and_labels import (
+from gan_common.data.sources.listing import NO_LABEL_FILE, TABLE_SUFFIXES, Selection, decoded_name, matching_name
+from gan_common.data.sources.splits import are_splits, split_role
+from gan_common.data.sources.table import (
     ONE_HOT,
-    are_splits,
+    Row,
     asked_columns,
     find_split_column,
     is_caption_name,
     is_label_name,
     plain_name,
-    split_role,
 )
-from gan_common.data.sources.text_tables import TABLE_SUFFIXES, Row, decode_text, stylegan_rows, table_rows
+from gan_common.data.sources.text_tables import decode_text, stylegan_rows, table_rows
 from gan_common.data.sources.trees import Tree
 
 Rows = list[tuple[str, Row]]  # each with its image; a split column is called `split`

@@ -10,37 +10,41 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import datasets
+
 from gan_common._internal.files import cache_folder
 from gan_common._internal.messages import UserError, first_line
+from gan_common.data.sources.arrow import dataset_table, only_names_zipped_images, splits_in_column
 from gan_common.data.sources.folders import list_by_folder
 from gan_common.data.sources.listing import Listing, Selection, Source
-from gan_common.data.sources.splits_and_labels import choose_split
+from gan_common.data.sources.splits import choose_split
+from gan_common.data.sources.table import select
 from gan_common.data.sources.trees import Tree, stamp
 
 
-class LoadError(UserError):
+class _LoadError(UserError):
     """`datasets` could not load a source."""
 
 
-def hub_source(name: str, selection: Selection) -> Source:
-    import datasets
-
+def hub_source(name: str, selection: Selection, not_here: str) -> Source:
+    """`not_here` says that the name is no local path."""
     # In the usual place, a dataset that lacks some splits would be taken for the whole by the user's other programs.
     wanted = quote(selection.split or ("test" if selection.prefer_test else "train"), safe="")
     cache = Path(datasets.config.HF_DATASETS_CACHE, "gan_common", f"split-{wanted}")
-    dataset, notes = _one_split(name, partial(_load, name, cache, selection), selection)
+    try:
+        dataset, notes = _one_split(name, partial(_load, name, cache, selection), selection)
+    except _LoadError as error:
+        raise UserError(_why_not_loaded(name, error.__cause__ or error, not_here)) from error
     identity = {file["filename"]: stamp(Path(file["filename"])) for file in dataset.cache_files}
-    return Source(identity, partial(_list_dataset, Path(), selection, dataset, notes))
+    return Source(name, selection, identity, partial(_list_dataset, Path(), selection, dataset, notes))
 
 
 def _load(name: str, cache: Path, selection: Selection) -> Any:
     """As `load_dataset`, but only the split that is read is downloaded. The others are None."""
-    import datasets
-
     try:
-        builder: Any = datasets.load_dataset_builder(name, selection.config, cache_dir=str(cache))
+        builder: Any = datasets.load_dataset_builder(name, selection.data_config, cache_dir=str(cache))
     except ConnectionError:  # the whole of it may have been downloaded earlier
-        return datasets.load_dataset(name, selection.config)
+        return datasets.load_dataset(name, selection.data_config)
     files = builder.config.data_files or {}  # there are none where it comes from the cache, without the Hub
     splits = dict.fromkeys(map(str, files))
     if len(files) > 1:
@@ -55,17 +59,14 @@ def _load(name: str, cache: Path, selection: Selection) -> Any:
     return splits | builder.as_dataset()
 
 
-def why_not_loaded(name: str, error: BaseException, not_here: str) -> str:
-    """`not_here` says that the name is no local path either. It comes first only if the Hub has no such dataset."""
-    from datasets.exceptions import DatasetNotFoundError
-
+def _why_not_loaded(name: str, error: BaseException, not_here: str) -> str:
     reason = first_line(error)
     if "is a gated dataset" in reason:
         return (
             f"{name} is a gated dataset. Accept its terms at https://huggingface.co/datasets/{name}, and log in with "
             "`hf auth login`."
         )
-    if isinstance(error, DatasetNotFoundError):
+    if isinstance(error, datasets.exceptions.DatasetNotFoundError):
         return f"{not_here}\nIf you meant a Hub dataset, check its id and `hf auth login`: {reason}"
     if isinstance(error, ConnectionError | TimeoutError) or "connection" in reason.lower():
         return (
@@ -77,9 +78,9 @@ def why_not_loaded(name: str, error: BaseException, not_here: str) -> str:
 
 
 def list_saved(path: Path, selection: Selection) -> Listing:
-    from datasets import load_from_disk
-
-    return _list_dataset(path, selection, *_one_split(str(path), partial(load_from_disk, str(path)), selection))
+    return _list_dataset(
+        path, selection, *_one_split(str(path), partial(datasets.load_from_disk, str(path)), selection)
+    )
 
 
 def list_local_repository(path: Path, tree: Tree, selection: Selection) -> Listing:
@@ -101,10 +102,8 @@ def list_local_repository(path: Path, tree: Tree, selection: Selection) -> Listi
 
 
 def _list_dataset(folder: Path, selection: Selection, dataset: Any, notes: list[str]) -> Listing:
-    from gan_common.data.sources.tables import dataset_table, list_table, only_names_zipped_images
-
-    table = dataset_table(dataset, folder)
-    listing = list_table(table, selection, notes)
+    table = dataset_table(dataset, folder, notes)
+    listing = select(table, selection)
     return list_by_folder(listing, selection) if only_names_zipped_images(table) else listing
 
 
@@ -117,14 +116,11 @@ def _one_split(name: str, load: Callable[[], Any], selection: Selection) -> tupl
         if re.match("BuilderConfig|Config name is missing", str(error)):
             reason = " ".join(str(error).split("Example of usage")[0].split())
             raise UserError(f"Choose one of the configs of {name} with --data-config. {reason}") from error
-        raise LoadError(f"`datasets` can't load {name}: {first_line(error)}") from error
+        raise _LoadError(f"`datasets` can't load {name}: {first_line(error)}") from error
     splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
     if selection.split and len(splits) == 1 and selection.split not in splits:  # its one table may have a split column
-        from gan_common.data.sources.tables import dataset_table, splits_in_column
-
         (dataset,) = splits.values()
-        if in_column := splits_in_column(dataset_table(dataset, Path()), selection):
-            choose_split(in_column, selection)  # refuses one that is not there
+        if splits_in_column(dataset_table(dataset, Path()), selection):
             return dataset, []
     chosen, notes = choose_split(splits, selection)
     return splits[chosen], notes

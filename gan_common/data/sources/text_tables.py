@@ -9,28 +9,22 @@ import unicodedata
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gan_common._internal.messages import UserError, some_of
 from gan_common.data.sources.image_files import IMAGE_SUFFIXES, is_image_name, open_image
-from gan_common.data.sources.listing import Item, Listing, Selection, Source
-from gan_common.data.sources.splits_and_labels import (
+from gan_common.data.sources.listing import LIST_SUFFIXES, Item, Listing, Selection, Source
+from gan_common.data.sources.table import (
     ONE_HOT,
+    Row,
     asked_columns,
-    choose_condition_column,
-    choose_label_column,
-    class_name,
     is_caption_name,
     is_label_name,
     one_hot_labels,
     plain_name,
+    select,
+    table_of,
 )
 from gan_common.data.sources.trees import stamp
-
-Row = dict[str, Any]
-
-LIST_SUFFIXES = (".txt", ".list")
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 _LINES_TO_SEARCH = 100
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit is too small for an embedding
@@ -204,7 +198,7 @@ def _json_lines(name: str, text: str) -> list[Row]:
     return rows
 
 
-def image_list_source(path: Path, selection: Selection) -> Source:
+def image_list_source(source: str, path: Path, selection: Selection) -> Source:
     try:
         text, notes = decode_text(path.name, path.read_bytes(), selection.encoding)
     except OSError as error:
@@ -219,18 +213,10 @@ def image_list_source(path: Path, selection: Selection) -> Source:
     files = [_on_disk(folder, name) for name in names]
 
     def read() -> Listing:
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        condition = choose_condition_column(columns, selection)
-        if condition and selection.embedding_column:
-            columns.remove(condition)
-        label, label_notes = choose_label_column(columns, [], selection)
-        items = [
-            Item(name, partial(open_image, file), class_name(row.get(label or "")), row.get(condition or ""))
-            for name, file, row in zip(names, files, rows, strict=True)
-        ]
-        return Listing(len(items), items, notes=notes, label_notes=label_notes, label_column=label)
+        images = [Item(name, partial(open_image, file)) for name, file in zip(names, files, strict=True)]
+        return select(table_of(images, rows, notes=notes), selection)
 
-    return Source([stamp(path), *map(stamp, files)], read, path.resolve())
+    return Source(source, selection, [stamp(path), *map(stamp, files)], read, path.resolve())
 
 
 def _starting_folder(path: Path, names: list[str]) -> Path:

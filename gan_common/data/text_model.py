@@ -1,8 +1,7 @@
-"""Embeddings and captions: reading them from a table's cells, and embedding text with a sentence-transformers model."""
+"""Embedding captions and prompts with a sentence-transformers model."""
 
 import hashlib
 import io
-import json
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -16,41 +15,10 @@ from gan_common._internal.files import cache_folder
 from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.waiting import waiting
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry
-from gan_common.data.sources.listing import Item
 from gan_common.models.backbones import REVISIONS
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TEXTS_AT_ONCE = 256
-
-
-def caption_of(item: Item) -> str:
-    """Of a list of captions, the first."""
-    cell = item.condition[0] if isinstance(item.condition, list) and item.condition else item.condition
-    if not isinstance(cell, str) or not cell.strip():
-        found = f", but {cell!r:.60}" if cell and not isinstance(cell, str) else ""
-        raise UserError(f"{item.name} has no caption{found}. Give it some text, or remove it.")
-    return " ".join(cell.split())
-
-
-def embedding_of(item: Item) -> np.ndarray:
-    cell: Any = item.condition
-    if cell is None or cell == "":
-        raise UserError(f"{item.name} has no embedding. Give it one, or remove it.")
-    try:
-        with np.errstate(over="ignore"):
-            is_a_list_as_text = isinstance(cell, str) and "[" in cell
-            vector = np.array(json.loads(cell) if is_a_list_as_text else cell, dtype=np.float32, ndmin=1)
-    except (ValueError, TypeError):
-        vector = np.empty(0, np.float32)
-    if vector.ndim != 1 or not vector.size:
-        raise UserError(
-            f"The embedding of {item.name} is not one list of numbers, nor one number: {cell!r:.60}\n"
-            "--embedding-column needs a number or a vector for each image, with points for decimals. For text, pass "
-            "--captions."
-        )
-    if not np.isfinite(vector).all():
-        raise UserError(f"The embedding of {item.name} is not finite: it has a NaN, a null or an infinity. Repair it.")
-    return vector
 
 
 class TextModel:

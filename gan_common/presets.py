@@ -10,8 +10,9 @@ from gan_common import UserError, say
 from gan_common.data import ImageFacts
 from gan_common.models.stylegan2_files import NVIDIAS_CLAMP, from_other_code, reaches_the_clamp, sizes_of
 from gan_common.run import FineTuneSettings, Preset
-from gan_common.run.fine_tuning import SHAPING, read_init_files
+from gan_common.run.init_from import SHAPING
 from gan_common.settings.command_line import flags_for
+from gan_common.storage.saved_weights import read_weights
 
 __all__ = ["CGAN_PRESETS", "CIFAR10_PRESETS", "DCGAN_PRESETS", "fit_fine_tuning", "fit_stylegan2", "preset_for_images"]
 
@@ -210,7 +211,7 @@ def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> 
     """
     if not settings.init_from:
         return {}
-    saved = read_init_files(settings).converted_by(from_other_code)
+    saved = read_weights(settings.init_files).converted_by(from_other_code)
     sizes = sizes_of(saved.tensors)
     if not sizes:
         return {}
@@ -228,7 +229,7 @@ def stylegan2_sizes(settings: FineTuneSettings, given: Collection[str] = ()) -> 
 
 def _saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
     """The settings that build the networks of `--init-from`, as far as they are known, and the preset of their run."""
-    saved = read_init_files(settings)
+    saved = read_weights(settings.init_files)
     if "architecture" in saved.settings:
         sizes = {name: saved.settings[name] for name in SHAPING if name in saved.settings and hasattr(settings, name)}
         return sizes, (saved.preset or {}).get("name", "")

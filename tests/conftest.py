@@ -9,9 +9,8 @@ from hypothesis import settings
 
 from gan_common import UserError
 from gan_common._internal.run_state import RunState, make_current
-from gan_common.evaluation import frechet
+from gan_common.evaluation import extractors
 from gan_common.evaluation.extractors import Extractor
-from gan_common.trained import scoring
 from support import reset_accelerate, write_images, write_random_inception
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -87,8 +86,7 @@ def quick_extractor(monkeypatch):
         key = "eval/fid" if name == "inception" else "eval/fd_resnet18"
         return Extractor(name, key, "none", "quick", features, torch.eye(3) / 50)
 
-    monkeypatch.setattr(frechet, "load_extractor", load)
-    monkeypatch.setattr(scoring, "load_extractor", load)
+    monkeypatch.setattr(extractors, "load_extractor", load)
     monkeypatch.setenv("GAN_COMMON_CACHE", "cache")
     return batches
 

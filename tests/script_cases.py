@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from gan_common.evaluation import frechet, generation
+from gan_common.evaluation import extractors, generation
 from gan_common.evaluation.extractors import Extractor
 from support import ROOT, train
 
@@ -52,5 +52,5 @@ def train_case(case, run, pictures, flags="", *, extractor=None):
     script, own = importlib.import_module(case[0]), case[1].format(pictures=pictures)
     intervals = [name for name in ("eval_every", "sample_every") if hasattr(script.Settings, name)]
     scoring = " ".join(f"--{name}={100 if extractor else 0}" for name in intervals)  # the last step is always due
-    with patch.object(frechet, "load_extractor", extractor), patch.object(generation, "_FOR_BATCH_NORM", 70):
+    with patch.object(extractors, "load_extractor", extractor), patch.object(generation, "_FOR_BATCH_NORM", 70):
         train(script, f"{own} {scoring} --wandb disabled --output-dir {run} {flags}")

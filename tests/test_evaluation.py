@@ -18,7 +18,7 @@ from gan_common import UserError
 from gan_common._internal import memo
 from gan_common._internal.run_state import RunState, make_current
 from gan_common.data import load_images
-from gan_common.evaluation import check_copying, feature_distance, frechet, picture_grid
+from gan_common.evaluation import check_copying, feature_distance, frechet, picture_grid, scorer
 from gan_common.run import load_export
 from gan_common.trained import compare_runs
 from support import (
@@ -188,7 +188,7 @@ def test_evaluating_or_not_gives_the_same_weights(pictures):
 
 def test_the_best_generator_outlives_a_collapse_and_a_restart(pictures, quick_extractor, monkeypatch, capsys):
     scores = iter([50.0, 20.0, float("nan"), 90.0])
-    monkeypatch.setattr(frechet, "feature_distance", lambda *args: next(scores))
+    monkeypatch.setattr(scorer, "feature_distance", lambda *args: next(scores))
     train(train_dcgan, f"{SCORED} --data {pictures} --output-dir run")
     at_step_4 = load_export("run/export").state_dict()
     train(train_dcgan, f"{SCORED} --data {pictures} --output-dir run --steps 8")

@@ -183,7 +183,7 @@ def test_threads_are_pinned_until_a_run_that_is_not_exact(monkeypatch):
 def test_what_cannot_be_exact_is_refused(monkeypatch):
     with pytest.raises(UserError, match="can't be combined with --compile"):
         toy(exact=True, compile=True)
-    monkeypatch.setattr("gan_common.run.arithmetic.from_all", lambda own: [own, "another card"])
+    monkeypatch.setattr("gan_common.run.launch.from_all", lambda own: [own, "another card"])
     with pytest.raises(UserError, match="needs one kind of device.*another card"):
         toy(exact=True)
 

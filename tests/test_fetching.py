@@ -50,7 +50,7 @@ def test_a_process_that_is_not_its_machines_first_never_tries_after_that_one_has
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr(extractors, "from_all", lambda mine: ["No network.", mine])
     with pytest.raises(UserError, match="No network"):
-        extractors.fetch_extractor(lambda name: pytest.fail("It tried."), "inception")
+        extractors.fetch_extractor("inception", "a missing file, which trying would name", CPU)
 
 
 def test_a_damaged_file_that_we_did_not_download_is_named_and_kept(torch_cache):

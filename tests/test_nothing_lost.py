@@ -163,7 +163,7 @@ def test_the_cache_of_features_is_bounded_and_keeps_the_newest(monkeypatch):
 def test_sample_counts_may_change_until_a_score_is_taken(pictures, quick_extractor):
     flags = f"{TINY} --data {pictures} --wandb disabled --output-dir run"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gan_common.evaluation.frechet.feature_distance", lambda *_: torch.empty(2**60))
+        patch.setattr("gan_common.evaluation.scorer.feature_distance", lambda *_: torch.empty(2**60))
         train(train_dcgan, f"{flags} --eval-samples 30")
     train(train_dcgan, f"{flags} --eval-samples 8 --steps 5")
     assert config("run")["facts"]["evaluation"]["generated_samples"] == 8

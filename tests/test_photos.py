@@ -135,7 +135,7 @@ def test_fine_tuning_loads_both_networks_and_a_changed_backbone_is_refused(pictu
     frozen = "/D/network/heads.0.0.parametrizations.weight.original"
     assert torch.equal(before[frozen], after[frozen])
 
-    monkeypatch.setattr("gan_common.models.backbones._digest", lambda network: "other")
+    monkeypatch.setattr("gan_common.models.backbones.weights_digest", lambda network: "other")
     with pytest.raises(UserError, match=f"backbone: weights was {config('first')['facts']['backbone']['weights']}"):
         train(train_cgan, f"{SMALL} --data {pictures} --steps 3 --output-dir first")
 

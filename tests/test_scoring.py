@@ -17,7 +17,8 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.trained import ScoreSettings, compare_runs, score, scoring
+from gan_common.evaluation import extractors
+from gan_common.trained import ScoreSettings, compare_runs, score
 from support import (
     QUIET,
     ROOT,
@@ -112,8 +113,8 @@ def test_a_run_is_scored_with_its_own_file_of_weights_and_not_at_all_if_it_is_br
     pictures, quick_extractor, monkeypatch
 ):
     train(train_dcgan, f"{SCORED} --data {pictures} --inception-weights mine.pth --output-dir run")
-    asked, load = [], scoring.load_extractor
-    monkeypatch.setattr(scoring, "load_extractor", lambda *args: asked.append(args[:2]) or load(*args))
+    asked, load = [], extractors.load_extractor
+    monkeypatch.setattr(extractors, "load_extractor", lambda *args: asked.append(args[:2]) or load(*args))
     again, logged = scored("run"), metrics("run")[-1]
     assert asked == [("resnet18", "mine.pth"), ("inception", "mine.pth")]
     assert (again["fd_resnet18"], again["fid"]) == (logged["eval/fd_resnet18"], logged["eval/fid"])

@@ -1,5 +1,6 @@
 """We remove only what we can prove that we wrote, and never a result. Each test puts a stranger's file in the way."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def test_continuing_a_run_leaves_every_other_file_in_its_folder():
     run(9, checkpoint_every=1)
     assert everything_in("run").items() >= theirs.items() and not any(file.exists() for file in ours)
     assert len(list(Path("run/checkpoints").glob("step-0000000[1-9].safetensors"))) == 3
-    assert "Trained for 9 steps" in Path("run/export/README.new-2.md").read_text()
+    assert json.loads(Path("run/export/config.json").read_text())["step"] == 9
 
 
 def test_a_file_that_has_a_name_which_the_run_needs_is_set_aside():

@@ -19,9 +19,9 @@ import train_dcgan
 from equivalence import plain
 from equivalence.gan import squared_slope
 from gan_common import UserError
+from gan_common._internal.noise import GaussianNoise
 from gan_common.data import load_images
 from gan_common.models import StyleGAN2Discriminator, StyleGAN2Generator, build_networks
-from gan_common.models.parts import GaussianNoise
 from gan_common.run import FineTuneSettings, fine_tune, load_export, parse_settings, preset_of
 from gan_common.training import KeyedNoise
 from support import QUIET, ROOT, config, difference, last_checkpoint, metrics, train

@@ -70,7 +70,7 @@ def test_looking_at_an_export_while_the_run_replaces_it_loses_nothing(monkeypatc
 def test_a_stopped_run_gets_the_score_that_it_logged(pictures, monkeypatch):
     train_case(SCRIPTS["dcgan"], "run", pictures, "--steps 2 --fid-features resnet18", extractor=small_extractor)
     shutil.rmtree("run/export")
-    monkeypatch.setattr("gan_common.trained.scoring.load_extractor", small_extractor)
+    monkeypatch.setattr("gan_common.evaluation.extractors.load_extractor", small_extractor)
     reset_accelerate()
     result = score("run", ScoreSettings(fid_features="resnet18"))
     for key in ("fd_resnet18", "nearest_distance", "nearest_distance_held_out", "too_near"):

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.digests import digest
+from gan_common._internal.display import waiting
 from gan_common._internal.main_process import on_main
 from gan_common._internal.memo import recall, remember
 from gan_common._internal.messages import UserError
 from gan_common._internal.processes import require_agreement
-from gan_common._internal.waiting import waiting
 from gan_common.adaptation.domains import Domains, Part
 from gan_common.data import ImageSet
-from gan_common.evaluation.inputs import CHUNK
-from gan_common.evaluation.validation import validate
+from gan_common.evaluation.validation import CHUNK, validate
 from gan_common.run import Run
 from gan_common.storage.checkpoints import pinned_digest
 from gan_common.training.networks import is_ours

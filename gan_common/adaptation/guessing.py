@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gan_common._internal.display import waiting
 from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import say
-from gan_common._internal.waiting import waiting
 from gan_common.adaptation.domains import Domains
 from gan_common.models import probe_scores
 

@@ -18,8 +18,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+from gan_common._internal.display import waiting
 from gan_common._internal.messages import UserError, some_of
-from gan_common._internal.waiting import waiting
 from gan_common.data.eviction import make_room
 from gan_common.data.sources.image_files import MAX_PIXELS, explain_failure, readable_formats
 from gan_common.data.sources.listing import Item, Listing

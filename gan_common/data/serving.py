@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gan_common._internal.messages import UserError
-from gan_common.augment import Repaint, Warp
 from gan_common.data.image_set import ImageSet
 from gan_common.training.streams import Draw, Stream
+
+if TYPE_CHECKING:
+    from gan_common.augment import Repaint, Warp
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.25
 _MOST_BYTES_IN_RAM = 2**28  # above this, processes share the page cache in place of holding a copy each
@@ -32,8 +35,8 @@ def image_stream(
     data: ImageSet,
     *,
     flip: bool = False,
-    warp: Warp | None = None,
-    repaint: Repaint | None = None,
+    warp: "Warp | None" = None,
+    repaint: "Repaint | None" = None,
     paired_with: np.ndarray | None = None,
     rows: np.ndarray | None = None,
     batch_size: int | None = None,
@@ -64,9 +67,9 @@ def image_stream(
             pixels = torch.where(draw.to_device(noise("flip", 1, 1, 1) < 0.5), pixels.flip(3), pixels)
         images = to_unit_range(pixels)
         if repaint and repaint.share:
-            images = repaint(images, draw.to_device(noise("repaint", Repaint.NOISE)))
+            images = repaint(images, draw.to_device(noise("repaint", repaint.NOISE)))
         if warp:
-            images = warp(images, draw.to_device(noise("warp", Warp.NOISE)))
+            images = warp(images, draw.to_device(noise("warp", warp.NOISE)))
         return (images, *others) if others else images
 
     return stream

@@ -1,6 +1,5 @@
 """Embedding captions and prompts with a sentence-transformers model."""
 
-import hashlib
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stderr
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 
 from gan_common._internal.digests import digest
+from gan_common._internal.display import waiting
 from gan_common._internal.files import cache_folder
 from gan_common._internal.messages import UserError, first_line
-from gan_common._internal.waiting import waiting
 from gan_common.data.eviction import holding, make_room, map_in_use, remove_entry
-from gan_common.models.backbones import REVISIONS
+from gan_common.models.backbones import REVISIONS, weights_digest
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TEXTS_AT_ONCE = 256
@@ -36,10 +35,7 @@ class TextModel:
         self.name = folder.resolve().name if folder.is_dir() else name
         """Its id, or its folder's name. Exports are shared, so they hold no path."""
         self._model = _load(str(folder.resolve()) if folder.is_dir() else name)
-        content = hashlib.sha256()
-        for weight in self._model.parameters():
-            content.update(weight.detach().float().numpy().tobytes())
-        self.weights = content.hexdigest()[:32]
+        self.weights = weights_digest(self._model)[:32]
         """A digest of its weights."""
         if weights not in (None, self.weights):
             raise UserError(

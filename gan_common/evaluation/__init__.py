@@ -7,13 +7,12 @@ from gan_common._internal.on_demand import on_demand
 if TYPE_CHECKING:
     from gan_common.adaptation.evaluator import AdaptationEvaluator, bnm, class_ami
     from gan_common.evaluation.base import BaseEvaluator
-    from gan_common.evaluation.copying import check_copying
-    from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore, check_scoring, frechet_distance
+    from gan_common.evaluation.frechet import EvalSettings, FrechetScore, check_scoring, frechet_distance
     from gan_common.evaluation.generation import Evaluator
-    from gan_common.evaluation.inputs import FixedInputs
-    from gan_common.evaluation.metrics import feature_distance
+    from gan_common.evaluation.metrics import check_copying, feature_distance
     from gan_common.evaluation.pictures import picture_grid
-    from gan_common.evaluation.validation import fixed_subset, validate
+    from gan_common.evaluation.scorer import FrechetResult
+    from gan_common.evaluation.validation import FixedInputs, fixed_subset, validate
     from gan_common.segmentation.evaluator import SegmentationEvaluator
     from gan_common.translation.evaluator import TranslationEvaluator
 else:

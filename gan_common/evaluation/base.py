@@ -7,8 +7,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gan_common._internal.digests import state_digest
+from gan_common._internal.display import waiting
 from gan_common._internal.private_names import BatchNorm
-from gan_common._internal.waiting import waiting
 from gan_common.run import Run
 from gan_common.storage.export import weights_of
 from gan_common.storage.kept_models import Model

@@ -13,6 +13,7 @@ from gan_common.data import ImageSet, matching_name
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.plots import font_file, legible_names
 from gan_common.evaluation.validation import fixed_subset
+from gan_common.models.probe import fit_ridge
 from gan_common.training import keyed_rng
 
 _COLUMNS = 8
@@ -58,24 +59,19 @@ def conditional_grid(
 
 
 class LinearProbe:
-    """Ridge regression from real features to classes. It has a closed form, so it depends on no seed or optimizer."""
+    """Tells the classes apart by the real images' features."""
 
     def __init__(self, real: Tensor, labels: Tensor, classes: int) -> None:
-        order = torch.from_numpy(keyed_rng("probe").permutation(len(real)))
-        held_out, fitted = order.tensor_split([math.ceil(_HELD_OUT_SHARE * len(real))])
-        features, targets = real[fitted].double(), torch.nn.functional.one_hot(labels[fitted], classes).double()
-        self._centre, self._prior = features.mean(0), targets.mean(0)
-        features -= self._centre
-        gram = features.T @ features
-        gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
-        self._weights = torch.linalg.solve(gram, features.T @ targets)
+        held_out, fitted = np.split(keyed_rng("probe").permutation(len(real)), [math.ceil(_HELD_OUT_SHARE * len(real))])
+        features = real[fitted].double().numpy()
+        penalty = _RIDGE * len(features) * features.var(0).mean() + 1e-12
+        self._scores = fit_ridge(features, np.eye(classes)[labels[fitted].numpy()], penalty)
         self.held_out_accuracy = self.is_right(real[held_out], labels[held_out]).mean().item()
-        self.known_classes = self._prior > 0
+        self.known_classes = labels[fitted].bincount(minlength=classes) > 0
 
     def is_right(self, features: Tensor, labels: Tensor) -> Tensor:
         """1 or 0 for each row."""
-        guesses = ((features - self._centre) @ self._weights + self._prior).argmax(1)
-        return (guesses == labels).double()
+        return (torch.from_numpy(self._scores(features.numpy()).argmax(1)) == labels).double()
 
 
 def _with_row_names(grid: Image.Image, names: list[str]) -> Image.Image:

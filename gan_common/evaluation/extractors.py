@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
@@ -21,11 +20,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gan_common._internal.display import waiting
 from gan_common._internal.files import WriteError, cache_folder, refuse_a_failed_download
 from gan_common._internal.messages import UserError, first_line, is_speaker, warn
 from gan_common._internal.precision import without_tf32
 from gan_common._internal.processes import from_all, require_agreement, wait_patiently
-from gan_common._internal.waiting import waiting
 from gan_common.models.backbones import DinoFeatures, ResNetFeatures
 
 _RESNET_SMALLEST_INPUT = 64
@@ -46,16 +45,6 @@ class Extractor:
     @property
     def title(self) -> str:
         return "FID" if self.name == "inception" else f"the Frechet distance in {self.name}'s features"
-
-    def protocol(self, generated: int, real: int) -> dict[str, Any]:
-        """What two scores must have in common to be compared."""
-        return {
-            "extractor": self.name,
-            "extractor_weights": self.weights,
-            "resizing": self.resizing,
-            "generated_samples": generated,
-            "real_samples": real,
-        }
 
     def __call__(self, pixels: Tensor) -> Tensor:
         with torch.no_grad(), torch.autocast(pixels.device.type, enabled=False), without_tf32():
@@ -162,19 +151,33 @@ def _digest(network: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def main_extractor_name(asked: str, earlier: str | None, *, trains_against_resnet: bool) -> str:
-    """The extractor whose distance compares runs and chooses the best model. It never depends on the machine.
+def main_extractor(
+    asked: str,
+    file: str | None,
+    device: torch.device,
+    earlier: str | None = None,
+    *,
+    trains_against_resnet: bool = False,
+) -> Extractor:
+    """The one whose distance compares runs and chooses the best model. Which it is never depends on the machine.
 
-    `earlier` is the extractor of the run's first score, which the run keeps.
+    `asked` is --fid-features, `file` has Inception's weights, and `earlier` is the extractor of the run's first score.
     """
-    independent = "dinov2" if trains_against_resnet else "resnet18"
-    name = (earlier or independent) if asked == "auto" else asked
+    name = (earlier or ("dinov2" if trains_against_resnet else "resnet18")) if asked == "auto" else asked
     if trains_against_resnet and name == "resnet18":
         warn(
             "This run trains against ResNet-18, whose distance will flatter it. --fid-features dinov2 is independent.",
             once=True,
         )
-    return name
+    return fetch_extractor(name, file, device)
+
+
+def inception_if_available(file: str | None, device: torch.device) -> Extractor | None:
+    try:
+        return fetch_extractor("inception", file, device)
+    except UserError as error:
+        warn(f"There will be no FID. {error}", once=True)
+        return None
 
 
 def refuse_unused_weights(asked: str, inception_weights: str | None) -> None:
@@ -182,15 +185,7 @@ def refuse_unused_weights(asked: str, inception_weights: str | None) -> None:
         raise UserError(f"--inception-weights is of no use with --fid-features {asked}. Leave one of them out.")
 
 
-def inception_if_available(load: Callable[[str], Extractor]) -> Extractor | None:
-    try:
-        return fetch_extractor(load, "inception")
-    except UserError as error:
-        warn(f"There will be no FID. {error}", once=True)
-        return None
-
-
-def fetch_extractor(load: Callable[[str], Extractor], name: str) -> Extractor:
+def fetch_extractor(name: str, file: str | None, device: torch.device) -> Extractor:
     """Every process calls it, and all get the same extractor or the same error.
 
     One process on each machine goes first. The others then find the weights in the machine's cache, or hear of the
@@ -200,7 +195,7 @@ def fetch_extractor(load: Callable[[str], Extractor], name: str) -> Extractor:
         problem = None
         try:
             if is_my_turn:
-                extractor = load(name)
+                extractor = load_extractor(name, file, device)
         except UserError as error:
             problem = str(error)
         wait_patiently()

@@ -10,22 +10,18 @@ from torch import Tensor, nn
 
 from gan_common._internal.limits import Limits
 from gan_common._internal.machine import require_memory
-from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, say, warn
 from gan_common._internal.processes import require_agreement
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import (
-    Extractor,
     fetch_extractor,
     inception_if_available,
-    load_extractor,
-    main_extractor_name,
+    main_extractor,
     refuse_unused_weights,
 )
-from gan_common.evaluation.features import Images
-from gan_common.evaluation.inputs import FixedInputs
-from gan_common.evaluation.metrics import feature_distance, precision_and_recall, variety
-from gan_common.evaluation.validation import Sharing, fixed_subset
+from gan_common.evaluation.metrics import precision_and_recall, variety
+from gan_common.evaluation.scorer import FrechetResult, Images, Scorer
+from gan_common.evaluation.validation import FixedInputs, Sharing, fixed_subset
 from gan_common.run import Run, option
 from gan_common.storage.checkpoints import pinned_digest
 
@@ -53,47 +49,6 @@ class EvalSettings:
     one is ResNet-18's, or DINOv2's if the run trains against ResNet-18. Any other choice logs that distance alone."""
     inception_weights: str | None = option(None)
     """A file with torch-fidelity's Inception weights, in place of its download."""
-
-
-@dataclass(frozen=True)
-class FrechetResult:
-    """What `FrechetScore.report` measured."""
-
-    value: float
-    """The distance, on every process. It is NaN if a feature is not finite."""
-    features: Tensor
-    """A row for each scored image, on the main process only."""
-    real_features: Tensor
-    """A row for each of `FrechetScore.real_rows`, on the main process only."""
-
-
-@dataclass
-class _Distance:
-    """A run's distance to the real images in one extractor's features."""
-
-    run: Run
-    topic: str  # under which its protocol is pinned
-    extractor: Extractor
-    real: Images
-    real_digest: str
-    real_features: Tensor | None = None
-
-    def pin(self, generated: int) -> dict[str, Any]:
-        protocol = self.extractor.protocol(generated, self.real.chunks.count)
-        self.run.pin(self.topic, protocol | {"real_images": self.real_digest}, in_recipe=False)
-        return protocol
-
-    def report(self, scored: Images, prefix: str, keep_best: nn.Module | None) -> FrechetResult:
-        run, extractor = self.run, self.extractor
-        if self.real_features is None:
-            self.real_features = self.real.features(Sharing.of(run), extractor)
-        features, real = scored.features(Sharing.of(run), extractor), self.real_features
-        value = on_main(lambda: feature_distance(features, real))
-        protocol = self.pin(scored.chunks.count)  # only now, so that counts which fail may be lowered
-        counts = f"{protocol['generated_samples']:,} generated and {protocol['real_samples']:,} real images"
-        name, about = prefix + extractor.key.removeprefix("eval/"), f"{extractor.title} from {counts}"
-        run.report_score(name, value, better="lower", keep_best=keep_best, about=about, protocol=protocol)
-        return FrechetResult(value, features, real)
 
 
 class FrechetScore:
@@ -134,8 +89,8 @@ class FrechetScore:
         self._run, self._settings = run, settings
         self._prefix = f"{self.name}/" if self.name else ""
         self._real = Images(real, self.real_rows, through, run.accelerator.device)
-        self._main: _Distance | None = None
-        self._fid: _Distance | None = None
+        self._main: Scorer | None = None
+        self._fid: Scorer | None = None
         if settings.eval_every and len(real) < 2 and settings.fid_features == "auto":
             warn("Training without scores, which need at least 2 real images.", once=True)
         elif settings.eval_every:
@@ -165,7 +120,7 @@ class FrechetScore:
             through: A function from a collated chunk of `images` to the images to score, such as a generator's pass.
             keep_best: The network that made them, to export whenever the distance is the lowest so far.
         """
-        run, prefix, result = self._run, self._prefix, None
+        run, result = self._run, None
         if not self.is_on:
             return None
         with run.aside():
@@ -176,15 +131,31 @@ class FrechetScore:
             if through is None:
                 scored.check_range(may_be_bright=True)  # an untrained generator's may be, and `_judge_range` warns
             if self._main:
-                result = self._main.report(scored, prefix, keep_best)
+                result = self._report(self._main, scored, keep_best)
                 _compare_sizes(scored, self._real)
                 _judge_range(scored, self._some_real)
                 if run.accelerator.is_main_process and math.isfinite(result.value):
                     self._log_coverage(result)
             if self._fid and (scored.device.type != "cpu" or run.step_number == run.settings.steps):
-                count = run.pinned(self._fid.topic).get("generated_samples", count)
-                self._fid.report(scored.at_most(count), prefix, keep_best=None)
+                count = run.pinned(self._topic("fid")).get("generated_samples", count)
+                self._report(self._fid, scored.at_most(count), keep_best=None)
         return result
+
+    def _report(self, scorer: Scorer, scored: Images, keep_best: nn.Module | None) -> FrechetResult:
+        result, extractor = scorer.distance(scored, Sharing.of(self._run)), scorer.extractor
+        protocol = self._pin(scorer, scored.chunks.count)  # only now, so that counts which fail may be lowered
+        counts = f"{protocol['generated_samples']:,} generated and {protocol['real_samples']:,} real images"
+        name, about = self._prefix + extractor.key.removeprefix("eval/"), f"{extractor.title} from {counts}"
+        self._run.report_score(name, result.value, better="lower", keep_best=keep_best, about=about, protocol=protocol)
+        return result
+
+    def _pin(self, scorer: Scorer, generated: int) -> dict[str, Any]:
+        topic, protocol = self._topic("fid" if scorer is self._fid else "evaluation"), scorer.protocol(generated)
+        self._run.pin(topic, protocol | {"real_images": self._real_digest}, in_recipe=False)
+        return protocol
+
+    def _topic(self, kind: str) -> str:
+        return f"{kind}/{self.name}".removesuffix("/")
 
     def _log_coverage(self, result: FrechetResult) -> None:
         """A distance alone does not tell bad images from a few good ones."""
@@ -204,44 +175,42 @@ class FrechetScore:
         self._real.check_range()
         self._some_real = self._real.first_pixels()
         # Reading a whole dataset would take as long as scoring it, so its first chunk stands for it.
-        content = real.fingerprint if isinstance(real, ImageSet) else pinned_digest([len(real), self._some_real])
-        topic = f"evaluation/{self.name}".removesuffix("/")
-        asked = {"real_images": content, "real_samples": len(self.real_rows), "extractor": settings.fid_features}
-        require_agreement({topic: asked | {"generated_samples": generated_samples or settings.eval_samples}})
+        digest = real.fingerprint if isinstance(real, ImageSet) else pinned_digest([len(real), self._some_real])
+        self._real_digest, topic, asked = digest, self._topic("evaluation"), settings.fid_features
+        counts = {"real_samples": len(self.real_rows), "generated_samples": generated_samples or settings.eval_samples}
+        require_agreement({topic: {"real_images": digest, "extractor": asked, **counts}})
 
-        earlier, has_backbone = run.pinned(topic), bool(run.pinned("backbone"))
-        name = main_extractor_name(settings.fid_features, earlier.get("extractor"), trains_against_resnet=has_backbone)
+        earlier, file, has_backbone = run.pinned(topic), settings.inception_weights, bool(run.pinned("backbone"))
+        name = earlier.get("extractor")
         try:
-            self._main = _Distance(run, topic, fetch_extractor(self._load, name), self._real, content)
+            extractor = main_extractor(asked, file, self._real.device, name, trains_against_resnet=has_backbone)
         except UserError as error:
-            if settings.fid_features != "auto" or (name == "inception" and settings.inception_weights):
+            if asked != "auto" or (name == "inception" and file):
                 raise
-            warn(f"Training without scores from {name}, and so with no best model. {error}", once=True)
-        if self._main and earlier:
-            self._main.pin(generated_samples or earlier["generated_samples"])
-        if settings.fid_features == "auto" and name != "inception":
-            self._fid = self._fid_if_possible(content)
-
-    def _fid_if_possible(self, real_digest: str) -> _Distance | None:
-        """It keeps the counts of its first score, which an earlier release made smaller on a CPU."""
-        topic, device = f"fid/{self.name}".removesuffix("/"), self._real.device
-        earlier = self._run.pinned(topic)
-        if self._settings.inception_weights:
-            extractor = fetch_extractor(self._load, "inception")
-        elif available := inception_if_available(self._load):
-            extractor = available
+            warn(f"Training without the main score, and so with no best model. {error}", once=True)
         else:
-            return None
+            self._main = Scorer(extractor, self._real)
+            if earlier:
+                self._pin(self._main, generated_samples or earlier["generated_samples"])
+        if asked == "auto" and name != "inception":
+            self._add_fid()
+
+    def _add_fid(self) -> None:
+        """It keeps the counts of its first score, which an earlier release made smaller on a CPU."""
+        earlier, file, device = (
+            self._run.pinned(self._topic("fid")),
+            self._settings.inception_weights,
+            self._real.device,
+        )
+        if not (
+            extractor := fetch_extractor("inception", file, device) if file else inception_if_available(None, device)
+        ):
+            return
         if device.type == "cpu" and not self.name:
             say("A CPU takes FID at the last step only, which needs some minutes. --fid-features can leave it out.")
-        real = self._real.at_most(earlier.get("real_samples", len(self.real_rows)))
-        fid = _Distance(self._run, topic, extractor, real, real_digest)
+        self._fid = Scorer(extractor, self._real.at_most(earlier.get("real_samples", len(self.real_rows))))
         if earlier:
-            fid.pin(earlier["generated_samples"])
-        return fid
-
-    def _load(self, name: str) -> Extractor:
-        return load_extractor(name, self._settings.inception_weights, self._real.device)
+            self._pin(self._fid, earlier["generated_samples"])
 
 
 def frechet_distance(
@@ -266,15 +235,13 @@ def frechet_distance(
     accelerator = accelerator or Accelerator()
     device = accelerator.device
     _require_two(min(len(first), len(second)))
-    sets = [Images(each, fixed_subset(len(each), len(each)), through, device) for each in (first, second)]
-    for each in sets:
-        each.check_range()
-    _compare_sizes(*sets)
+    scored, real = (Images(items, fixed_subset(len(items), len(items)), through, device) for items in (first, second))
+    scored.check_range()
+    real.check_range()
+    _compare_sizes(scored, real)
     refuse_unused_weights(features, inception_weights)
-    name = "inception" if inception_weights else main_extractor_name(features, None, trains_against_resnet=False)
-    extractor = fetch_extractor(lambda name: load_extractor(name, inception_weights, device), name)
-    extracted = [each.features(Sharing(accelerator), extractor) for each in sets]
-    return on_main(lambda: feature_distance(*extracted))
+    extractor = main_extractor("inception" if inception_weights else features, inception_weights, device)
+    return Scorer(extractor, real).distance(scored, Sharing(accelerator)).value
 
 
 def check_scoring(settings: EvalSettings, generated_samples: int) -> None:

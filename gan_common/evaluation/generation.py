@@ -12,11 +12,11 @@ from torch import nn
 from gan_common.data import ImageSet
 from gan_common.evaluation.base import BaseEvaluator
 from gan_common.evaluation.conditions import LinearProbe, conditional_grid
-from gan_common.evaluation.copying import check_copying
-from gan_common.evaluation.frechet import EvalSettings, FrechetResult, FrechetScore
-from gan_common.evaluation.inputs import FixedInputs
+from gan_common.evaluation.frechet import EvalSettings, FrechetScore
+from gan_common.evaluation.metrics import check_copying
 from gan_common.evaluation.pictures import picture_grid
-from gan_common.evaluation.validation import validate
+from gan_common.evaluation.scorer import FrechetResult
+from gan_common.evaluation.validation import FixedInputs, validate
 from gan_common.run import Run
 from gan_common.training import EMA, Player, Stream, generate
 

@@ -1,6 +1,7 @@
-"""Going over a dataset once, in chunks, with the processes sharing the work."""
+"""Going over a dataset or a generator's fixed inputs once, in chunks, with the processes sharing the work."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,18 @@ from torch.utils.data import default_collate
 from gan_common._internal.messages import UserError, first_line
 from gan_common._internal.private_names import tree_flatten, tree_map_only, tree_unflatten
 from gan_common._internal.processes import from_all
-from gan_common.data import ImageSet
+from gan_common.data import ImageSet, array_stream
 from gan_common.data.own_dataset import require_map_style
 from gan_common.data.serving import to_unit_range
-from gan_common.evaluation.inputs import CHUNK, FixedInputs
 from gan_common.run import Run
+from gan_common.training import Draw, Stream
 from gan_common.training.inference import in_pieces
+from gan_common.training.layout import Layout
 from gan_common.training.loading import seed_an_item
 from gan_common.training.randomness import Generators, repeatable
 from gan_common.training.streams import keyed_rng
+
+CHUNK = 64  # images are made and measured in these fixed chunks, so the layout changes no score
 
 
 def fixed_subset(length: int, count: int) -> np.ndarray:
@@ -148,3 +152,63 @@ def validate(
         raise UserError(f"Can't validate {chunks.count} items in chunks of {chunk_size}. Both must be 1 or more.")
     with run.aside():
         return shared_rows(Sharing.of(run), chunks, measure, on_all=True)
+
+
+class FixedInputs:
+    """Arguments for a generator that are the same every time and on any layout.
+
+    Iterating gives them in chunks of 64, each a list with a tensor for each noise and then the conditions.
+    `FrechetScore.report`, `validate` and `EMA.for_inference` all take it.
+
+    Args:
+        count: How many samples there are.
+        noise: A stream, or one for each of the generator's noise inputs.
+        conditions: An array of labels or embeddings, whose rows are shuffled and given as the last argument.
+        seed: The run's seed.
+        device: Where the tensors should be.
+        purpose: Any name. Two names give independent inputs.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        noise: Stream | Sequence[Stream],
+        conditions: np.ndarray | None = None,
+        *,
+        seed: int,
+        device: torch.device,
+        purpose: str = "samples",
+    ) -> None:
+        noises = [noise] if callable(noise) else noise
+        self._streams = {f"noise/{index}" if index else "noise": each for index, each in enumerate(noises)}
+        if conditions is not None:
+            self._streams["condition"] = array_stream(conditions)
+        self._count, self._seed, self._device, self._purpose = count, seed, device, purpose
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        return map(self.chunk, range(-(-self._count // CHUNK)))
+
+    def first(self, count: int) -> "FixedInputs":
+        """The inputs of the first samples alone.
+
+        Args:
+            count: How many, up to all there are.
+        """
+        fewer = copy.copy(self)
+        fewer._count = min(count, self._count)  # noqa: SLF001 (our own copy)
+        return fewer
+
+    def chunk(self, number: int) -> list[Tensor]:
+        """The arguments for one chunk of samples. Only the last chunk may have fewer than 64.
+
+        Args:
+            number: The chunk's number, from 0.
+        """
+        drawn = [
+            stream(Draw(self._seed, f"evaluation/{self._purpose}/{name}", number + 1, 0, Layout(CHUNK), self._device))
+            for name, stream in self._streams.items()
+        ]
+        return tree_map_only(Tensor, lambda tensor: tensor[: self._count - number * CHUNK], drawn)

@@ -1,9 +1,8 @@
 """What the two GAN scripts have in common: their less usual settings, penalties and augmentation."""
 
-from gan_common.gan.checks import advise_on_data, check_settings
 from gan_common.gan.penalties import PathLengthPenalty, slope_penalty
 from gan_common.gan.regulariser import Regulariser
-from gan_common.gan.settings import GANSettings, LazyPenaltySettings
+from gan_common.gan.settings import GANSettings, LazyPenaltySettings, advise_on_data, check_settings
 
 __all__ = [
     "GANSettings",

@@ -1,15 +1,18 @@
-"""The settings that the two GAN scripts have in common."""
+"""The settings that the two GAN scripts have in common, and what to refuse of them before the data is read."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
+from gan_common import UserError, say
 from gan_common.augment import Augmentation
-from gan_common.data import DataSettings
-from gan_common.evaluation import EvalSettings
+from gan_common.data import DataSettings, ImageSet
+from gan_common.evaluation import EvalSettings, check_scoring
 from gan_common.losses import LossName
-from gan_common.models import NetworkSettings
-from gan_common.run import Count, FineTuneSettings, Limits, RunSettings, added
+from gan_common.models import NetworkSettings, build_networks
+from gan_common.run import Count, FineTuneSettings, Limits, Run, RunSettings, added
 from gan_common.training import ScheduleName
+
+_OBLONG = 1.1  # the longer side over the shorter
 
 
 @dataclass(kw_only=True)
@@ -72,3 +75,38 @@ class LazyPenaltySettings:
     """stylegan2: weight of the penalty that makes every step in style space change the image equally much."""
     path_length_every: Count = added(4)
     """Steps between the updates of the path-length penalty."""
+
+
+def check_settings(settings: GANSettings, run: Run) -> None:
+    """Refuse what is wrong whatever the data is, so that nobody waits for images to be decoded first.
+
+    Args:
+        settings: The script's settings.
+        run: The run.
+    """
+    check_scoring(settings, settings.eval_samples)
+    if settings.augment_target and not settings.augment:
+        raise UserError(
+            "--augment-target has no augmentation to adapt. Pass --augment color translation cutout, "
+            "or --augment-target 0."
+        )
+    channels = settings.channels or 1
+    shape = (channels, *settings.height_and_width)
+    run.check_sizes(lambda: build_networks(settings, channels, has_penalty=settings.has_penalty), shape)
+
+
+def advise_on_data(settings: GANSettings, run: Run, data: ImageSet) -> None:
+    """As a run begins, offer an oblong size if that would keep much more of each picture.
+
+    Args:
+        settings: The script's settings.
+        run: The run.
+        data: The images.
+    """
+    if run.has_trained or settings.init_from:
+        return
+    side, stretch = min(settings.height_and_width), max(data.proportions, 1 / data.proportions)
+    whole = (side, round(side * stretch))[:: 1 if data.proportions > 1 else -1]
+    if isinstance(settings.image_size, int) and stretch >= _OBLONG:
+        preset = "" if settings.architecture in ("projected", "hybrid") else " --preset photos"
+        say(f"To train on the whole of each picture, pass --image-size {whole[0]} {whole[1]}{preset}.")

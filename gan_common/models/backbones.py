@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from collections.abc import Sequence
 from contextlib import redirect_stderr
 from typing import Any
 
@@ -50,10 +51,20 @@ class PretrainedFeatures(nn.Module):
 
     mean: Tensor
     std: Tensor
+    network: Any
 
-    def __init__(self, network: nn.Module, size: int, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        size: int,
+        mean: Sequence[float] = _IMAGENET_MEAN,
+        std: Sequence[float] = _IMAGENET_STD,
+        name: str = "network",
+    ) -> None:
+        """`name` starts the keys of the network's weights."""
         super().__init__()
-        self.network, self.size = network, size
+        self.size, self._attribute = size, name
+        self.add_module(name, network)
         for key, values in {"mean": mean, "std": std}.items():
             self.register_buffer(key, torch.tensor(values).view(3, 1, 1), persistent=False)
         self.train()
@@ -62,9 +73,9 @@ class PretrainedFeatures(nn.Module):
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(((images + 1) / 2 - self.mean) / self.std)
+        return self.get_submodule(self._attribute)(((images + 1) / 2 - self.mean) / self.std)
 
-    def load_pretrained(self, alternative: str) -> None:
+    def load_pretrained(self, alternative: str) -> Tensor | None:
         raise NotImplementedError
 
 
@@ -81,7 +92,7 @@ class DinoFeatures(PretrainedFeatures):
         network.embeddings.mask_token.requires_grad_(False)  # nothing is masked
         # They are resized by bicubic interpolation, whose backward pass CUDA can't run deterministically.
         network.embeddings.position_embeddings.requires_grad_(False)
-        super().__init__(network, config.hidden_size, _IMAGENET_MEAN, _IMAGENET_STD)
+        super().__init__(network, config.hidden_size)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.tokens(images)[:, 0]
@@ -98,7 +109,7 @@ class DinoFeatures(PretrainedFeatures):
         weights = load_file(fetch_weights(self.REPOSITORY, alternative))
         with redirect_stderr(io.StringIO()):  # its progress bar
             # from_pretrained translates the file's keys, where a release of transformers has renamed them.
-            pretrained = Dinov2Model.from_pretrained(None, config=self.network.config, state_dict=weights)  # type: ignore[arg-type]
+            pretrained = Dinov2Model.from_pretrained(None, config=self.network.config, state_dict=weights)
         self.network.load_state_dict(pretrained.state_dict())
 
 
@@ -149,28 +160,18 @@ class TimmFeatures(PretrainedFeatures):
         self.network.load_state_dict(pretrained.state_dict())
 
 
-class ResNetFeatures(nn.Module):
-    """Grey or colour images in [-1, 1] to pooled features. BatchNorm keeps ImageNet's statistics, in training too."""
+class ResNetFeatures(PretrainedFeatures):
+    """The pooled features of one of torchvision's ResNets, with timm's weights."""
 
-    mean: Tensor
-    std: Tensor
+    resnet: Any
 
     def __init__(self, name: str) -> None:
         import torchvision
 
-        super().__init__()
+        resnet = torchvision.models.get_model(name)
+        size, resnet.fc = resnet.fc.in_features, nn.Identity()
+        super().__init__(resnet, size, name="resnet")
         self._repository = f"timm/{name}.a1_in1k"
-        self.resnet = torchvision.models.get_model(name)
-        self.size, self.resnet.fc = self.resnet.fc.in_features, nn.Identity()
-        for key, values in {"mean": _IMAGENET_MEAN, "std": _IMAGENET_STD}.items():
-            self.register_buffer(key, torch.tensor(values).view(3, 1, 1), persistent=False)
-        self.train()
-
-    def train(self, mode: bool = True) -> "ResNetFeatures":
-        return super().train(False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.resnet(((images + 1) / 2 - self.mean) / self.std)
 
     def load_pretrained(self, alternative: str) -> Tensor:
         """Returns the matrix that would turn the features into ImageNet's logits."""
@@ -203,7 +204,7 @@ class ResNetStages(nn.Module):
             pretrained = ResNetFeatures("resnet18")
             pretrained.load_pretrained(alternative)
         resnet = pretrained.resnet
-        self.digest = _digest(resnet)
+        self.digest = weights_digest(resnet)[:16]
         """Identifies the weights, for `Run.pin_backbone`."""
         self.stem = nn.Sequential(fuse_conv_bn_eval(resnet.conv1, resnet.bn1), resnet.relu, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3])
@@ -236,8 +237,9 @@ def _fold_batch_norms(block: nn.Module) -> None:
         block.set_submodule(norm, nn.Identity())
 
 
-def _digest(network: nn.Module) -> str:
+def weights_digest(network: nn.Module) -> str:
+    """Runs and exports store it, so it must never change."""
     digest = hashlib.sha256()
     for weight in network.parameters():
         digest.update(weight.detach().float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()

@@ -53,7 +53,7 @@ class Classifier(Rebuildable):
 
     def load_pretrained(self) -> None:
         """Fetch the backbone's pretrained weights, if it is one that has any."""
-        if isinstance(self.backbone, ResNetFeatures | PretrainedFeatures):
+        if isinstance(self.backbone, PretrainedFeatures):
             self.backbone.load_pretrained(alternative="train from scratch, with --preset digits or --backbone small")
 
 
@@ -114,9 +114,7 @@ class _QuadrantMeans(nn.Module):
         return F.avg_pool2d(features, window, stride).expand(-1, -1, 2, 2)  # a side of 1 serves both halves
 
 
-def _backbone(
-    name: str, image_size: int, channels: int, width: int
-) -> _SmallFeatures | ResNetFeatures | PretrainedFeatures:
+def _backbone(name: str, image_size: int, channels: int, width: int) -> _SmallFeatures | PretrainedFeatures:
     if name == "small":
         return _SmallFeatures(channels, width)
     if channels > 3:

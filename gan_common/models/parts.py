@@ -77,13 +77,6 @@ def add_spectral_norm(network: nn.Module) -> None:
             parametrizations.spectral_norm(layer)
 
 
-class GaussianNoise(nn.Module):
-    """`torch.randn_like` as a layer. `layout_safe` turns it into `KeyedNoise`, which is the same on any layout."""
-
-    def forward(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, dtype=like.dtype, device=like.device)
-
-
 class ClassCode(nn.Module):
     """Class indices to vectors. The weight has a column for each of `names`."""
 

@@ -1,5 +1,7 @@
 """A linear probe: the simplest classifier on a frozen backbone's features."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 _PENALTY = 0.012  # of ridge regression, for features of length 1 and a weight of 1 for each class
@@ -17,11 +19,22 @@ def probe_scores(
         classes: The number of classes.
         weights: The weight of each of the N. By default each class has a weight of 1 in all.
     """
-    from sklearn.linear_model import Ridge
-    from sklearn.preprocessing import normalize
-
     if weights is None:
         weights = 1 / np.bincount(labels)[labels]
-    one_hot = labels[:, None] == np.arange(classes)
-    probe = Ridge(_PENALTY).fit(normalize(features.astype(np.float64)), one_hot.astype(np.float64), weights)
-    return probe.predict(normalize(queries.astype(np.float64)))
+    return fit_ridge(_directions(features), np.eye(classes)[labels], _PENALTY, weights)(_directions(queries))
+
+
+def fit_ridge(
+    features: np.ndarray, targets: np.ndarray, penalty: float, weights: np.ndarray | None = None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Ridge regression with an intercept, as a function of new features. Its closed form depends on no seed."""
+    weights = np.ones(len(features)) if weights is None else weights
+    centre, prior = (np.average(values, 0, weights) for values in (features, targets))
+    weighted = (features - centre).T * weights
+    matrix = np.linalg.solve(weighted @ (features - centre) + penalty * np.eye(len(centre)), weighted @ targets)
+    return lambda queries: (queries - centre) @ matrix + prior
+
+
+def _directions(features: np.ndarray) -> np.ndarray:
+    features = features.astype(np.float64)
+    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-300)

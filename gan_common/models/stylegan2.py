@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gan_common._internal.messages import UserError
-from gan_common.models.parts import Discriminator, GaussianNoise, Rebuildable, condition_code, encode
+from gan_common._internal.noise import GaussianNoise
+from gan_common.models.parts import Discriminator, Rebuildable, condition_code, encode
 
 MAPPING_RATE = 0.01  # the mapping network learns this much slower than the rest
 SLOPE, GAIN = 0.2, math.sqrt(2)  # of the leaky ReLU, and the factor that makes up for what it takes away

@@ -11,8 +11,8 @@ from gan_common._internal.machine import require_memory, require_room_for_a_batc
 from gan_common._internal.messages import UserError, say
 from gan_common._internal.private_names import BatchNorm, tree_leaves
 from gan_common.settings.fields import RunSettings
-from gan_common.training.conversion import group_size
 from gan_common.training.exact import ExactSum
+from gan_common.training.layers import group_size
 from gan_common.training.layout import Layout, divisors
 from gan_common.training.networks import is_ours
 from gan_common.training.turns import INFERENCE_ROWS_PER_TRAINING_ROW, Turns

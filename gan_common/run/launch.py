@@ -8,7 +8,8 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -16,15 +17,14 @@ import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env, patch_environment
 
 from gan_common._internal.machine import cores, require_kernels, set_scoring_threads, why_no_gpu
-from gan_common._internal.messages import UserError, warn
+from gan_common._internal.messages import UserError, say, warn
 from gan_common._internal.precision import best_low_precision
 from gan_common._internal.private_names import forget_earlier_accelerator
-from gan_common._internal.processes import SHARDING, no_sharding, require_a_working_launch
+from gan_common._internal.processes import SHARDING, from_all, no_sharding, require_a_working_launch
 from gan_common._internal.run_state import current_run
-from gan_common.run.arithmetic import exact_arithmetic, repeatable_kernels
 from gan_common.settings.fields import RunSettings, check_values
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -182,3 +182,43 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+
+
+@contextmanager
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """Threads share a sum out among themselves, so their number decides how it rounds. Scores use NumPy's too."""
+    from threadpoolctl import threadpool_limits
+
+    _require_one_kind_of_device(device)
+    if device.type == "cpu" and torch.get_num_threads() > 1:
+        say("--exact computes on one thread in each process. To use more cores, launch more processes.")
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(threadpool_limits(1))
+        torch.set_num_threads(1)
+        # For the libraries that are not loaded yet.
+        undo.enter_context(patch_environment(OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1, MKL_NUM_THREADS=1))
+        if device.type != "cpu":
+            undo.enter_context(repeatable_kernels(are_required=True))
+        yield
+
+
+@contextmanager
+def repeatable_kernels(*, are_required: bool) -> Iterator[None]:
+    """An operation that has no such kernel is an error if they are required, and otherwise gets a warning."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True, warn_only=not are_required)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def _require_one_kind_of_device(device: torch.device) -> None:
+    if device.type == "mps":
+        raise UserError("Apple's MPS has no repeatable kernels. Leave out --exact, or set ACCELERATE_USE_CPU=true.")
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    if len(kinds := sorted(set(from_all(f"{kind} with torch {torch.__version__}")))) > 1:
+        raise UserError(
+            f"--exact needs one kind of device, and the processes have {' and '.join(kinds)}.\n"
+            "Launch on devices of one kind, or leave out --exact."
+        )

@@ -11,14 +11,13 @@ from accelerate import Accelerator
 
 from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import warn
-from gan_common.run.health import require_sound_weights
 from gan_common.run.launch import keep_freed_memory
 from gan_common.run.output import Output
 from gan_common.run.profile import ASIDE, Profile
 from gan_common.run.progress import Progress
 from gan_common.run.resuming import Start
 from gan_common.run.stopping import Evaluations, StopRequests
-from gan_common.run.tracked import Tracked
+from gan_common.run.tracked import Tracked, require_sound_weights
 from gan_common.settings.fields import RunSettings
 from gan_common.training import Step
 from gan_common.training.compiling import Compiled

@@ -18,8 +18,7 @@ from gan_common._internal.messages import UserError, say, warn
 from gan_common._internal.notebook import InlinePictures, if_this_cell_fails
 from gan_common._internal.run_state import RunState, fail_current_run
 from gan_common._internal.source_code import code_hash
-from gan_common.run.code import code_files, other_code, running_script
-from gan_common.run.environment import git_commit, versions
+from gan_common.run.environment import code_files, git_commit, other_code, running_script, versions
 from gan_common.run.recipe import Facts, Recipe, changes_to
 from gan_common.run.resuming import Earlier, Start, earlier_config, find_start, require_same_data
 from gan_common.run.tracked import Tracked

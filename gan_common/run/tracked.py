@@ -1,10 +1,12 @@
 """What a script has asked its run to keep: players, data, and anything else with a state."""
 
+import zlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor
 
@@ -15,7 +17,7 @@ from gan_common._internal.processes import from_all
 from gan_common.data import ImageSet
 from gan_common.storage.checkpoints import pack, unpack
 from gan_common.storage.kept_models import KeptModels
-from gan_common.training import Batch, Players, signature
+from gan_common.training import Batch, Player, Players, signature
 
 PER_PROCESS = "per process"  # no keyword has a space, so this is no tracked name
 
@@ -134,3 +136,24 @@ class Tracked(Players):
     def _remembering_parts(self, batch: Batch) -> AbstractContextManager[None]:
         is_compiled = any(player.compiled for player in self.by_name.values())  # hooks would be compiled too
         return signature.remembering_parts([] if is_compiled else self.turns.networks.values(), batch)
+
+
+def require_sound_weights(players: Mapping[str, Player], step: int) -> None:
+    """Every process must call it. Each parameter must be finite, and the same on all of them."""
+    mine = {}
+    for name, player in players.items():
+        for key, parameter in player.network.named_parameters(prefix=name):
+            values = parameter.detach().cpu().reshape(-1)
+            mine[key] = zlib.crc32(values.view(torch.uint8).numpy().data), bool(values.isfinite().all())
+    replicas = from_all(mine)
+    if broken := [key for key in mine if not all(replica[key][1] for replica in replicas)]:
+        raise UserError(
+            f"Stopped at step {step} without saving: {some_of(broken)} are not finite. Earlier checkpoints are "
+            "intact.\nTry a lower learning rate, and look for code that changes weights outside a turn."
+        )
+    if drifted := [key for key in mine if len({replica[key] for replica in replicas}) > 1]:
+        raise UserError(
+            f"Stopped at step {step} without saving: the processes have drifted apart in {some_of(drifted)}.\n"
+            "Change weights only in turns, and let every parameter that will ever learn require grad when its "
+            "Player is made."
+        )

@@ -17,7 +17,7 @@ from accelerate.utils import patch_environment
 from PIL import Image
 
 from gan_common._internal.messages import first_line, say, warn
-from gan_common.run.code import is_shipped, running_script
+from gan_common.run.environment import is_shipped, running_script
 from gan_common.run.recipe import changes_to, without_absolute_paths
 from gan_common.settings.fields import RunSettings, WandbSettings
 from gan_common.storage.export import files_of_exports

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from gan_common._internal.digests import digest
+from gan_common._internal.display import waiting
 from gan_common._internal.memo import recall, remember
 from gan_common._internal.messages import UserError, some_of
-from gan_common._internal.waiting import waiting
 from gan_common.data.pixels import orientation_of, upright_size
 from gan_common.data.sources.image_files import explain_failure
 from gan_common.data.sources.listing import Item, matching_name

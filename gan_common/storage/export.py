@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from gan_common._internal.files import read_json, set_aside
+from gan_common._internal.display import waiting
+from gan_common._internal.files import read_json, remove_partial_files, set_aside, write_atomically, writing
 from gan_common._internal.messages import UserError, first_line, warn
-from gan_common._internal.waiting import waiting
-from gan_common.storage.export_files import has_export, replace_export
-from gan_common.storage.migrations import upgraded_export
+from gan_common.storage.migrations import task_of, upgraded_export
 from gan_common.storage.model_card import model_card
 from gan_common.storage.rebuilding import OwnNetwork, arguments_of, make_check, rebuild, signature_of_ours
 from gan_common.training import attributes, signature
@@ -25,6 +26,10 @@ _FORMAT_VERSION = 2
 _PLAIN = int, float, str, type(None)  # the attributes that JSON can hold
 
 Description = dict[str, Any]  # an export's config.json
+
+_CONFIG = "config.json"  # an export is whole once it has this
+_OUR_NAMES = r"config\.json|model\.safetensors|README\.md"
+_NEXT = ".next"  # a whole new export, whose files have yet to move into place
 
 
 def write_export(
@@ -72,7 +77,7 @@ def describe(
         "signature": called_with,
         "check": check,
     }
-    return description, why_unchecked
+    return {"task": task_of(description)} | description, why_unchecked
 
 
 def weights_of(network: nn.Module) -> dict[str, Tensor]:
@@ -143,3 +148,53 @@ def files_of_exports(export: Path) -> list[Path]:
     folders = [export, *sorted(filter(Path.is_dir, export.glob("[!.]*")))]
     files = [folder / name for folder in folders if our_description(folder) for name in EXPORT_FILES]
     return list(filter(Path.is_file, files))
+
+
+def replace_export(folder: Path, files: dict[str, bytes]) -> None:
+    """A kill at any moment leaves the old export or the new one, and never new weights beside an old config."""
+    staging = folder / f"{_NEXT}.{os.getpid()}.partial"
+    with writing(folder):
+        _move_in(folder, is_writer=True)
+        try:
+            for name, content in files.items():
+                write_atomically(staging / name, content)
+            staging.replace(folder / _NEXT)
+        finally:
+            remove_partial_exports(folder)
+        _move_in(folder, is_writer=True)
+
+
+def remove_partial_exports(folder: Path) -> None:
+    """What a kill or a full disk left of new exports that were never whole."""
+    for staging in folder.glob(f"{_NEXT}*.partial"):
+        if re.fullmatch(r"\.next(\.\d+)?\.partial", staging.name) and staging.is_dir() and not staging.is_symlink():
+            remove_partial_files(staging, _OUR_NAMES)
+            for file in _our_files(staging):
+                file.unlink()
+            with suppress(OSError):  # it holds something else too
+                staging.rmdir()
+
+
+def has_export(folder: Path) -> bool:
+    """Whether the folder holds a whole export, after finishing any replacement that a kill interrupted."""
+    if not (folder / _CONFIG).exists():  # until the old config has gone, a run that is still going may remove it
+        with suppress(OSError):  # the folder is read-only
+            _move_in(folder, is_writer=False)
+    return (folder / _CONFIG).exists()
+
+
+def _move_in(folder: Path, *, is_writer: bool) -> None:
+    with suppress(FileNotFoundError):  # there is nothing to move, or another process is moving it
+        files = _our_files(folder / _NEXT)
+        if set((folder / _NEXT).iterdir()) - set(files):  # other programs have a .next too
+            return
+        if is_writer and folder / _NEXT / _CONFIG in files:
+            (folder / _CONFIG).unlink(missing_ok=True)
+        for file in sorted(files, key=lambda file: file.name == _CONFIG):
+            with suppress(FileNotFoundError):
+                file.replace(folder / file.name)
+        (folder / _NEXT).rmdir()
+
+
+def _our_files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if re.fullmatch(_OUR_NAMES, file.name)]

@@ -26,8 +26,7 @@ from gan_common._internal.files import (
 )
 from gan_common._internal.messages import UserError
 from gan_common._internal.source_code import code_hash
-from gan_common.storage.export import our_description
-from gan_common.storage.export_files import remove_partial_exports
+from gan_common.storage.export import our_description, remove_partial_exports
 from gan_common.storage.migrations import typed_data_paths, upgraded_config
 
 FORMAT_VERSION = 2  # of config.json, metrics.jsonl and the folder's structure

@@ -78,5 +78,15 @@ def upgraded_export(description: dict[str, Any]) -> dict[str, Any]:
         if score:
             about = f"from {score['generated_samples']:,} generated and {score['real_samples']:,} real images"
             score = score | {"better": "lower", "about": about}
-        return description | {"score": score, "signature": None, "check": None, "data": {}}
-    return description
+        description = description | {"score": score, "signature": None, "check": None, "data": {}}
+    return {"task": task_of(description)} | description if "architecture" in description else description
+
+
+def task_of(description: dict[str, Any]) -> str | None:
+    """What an export's network does. It is None for a network of the user's own, whose signature tells."""
+    arguments = description["arguments"]
+    if "masks" in description.get("data", {}):
+        return "segmentation"
+    if not arguments:
+        return None
+    return "generation" if "latent_dim" in arguments else "classification" if "classes" in arguments else "translation"

@@ -32,17 +32,19 @@ def model_card(description: dict[str, Any], needs_own_code: bool) -> bytes:
 
 def _kind(description: dict[str, Any]) -> tuple[str, str, str]:
     """The model's tag and task on the Hub, and a line of Python that uses it."""
-    match description["arguments"]:
-        case {"latent_dim": _, "embedding_dim": length} if length:
+    arguments = description["arguments"] or {}
+    match description["task"]:
+        case "generation" if length := arguments["embedding_dim"]:
             return "gan", "", f"pictures = model.sample(16, seed=0, embeddings=vectors)  # of {length} numbers"
-        case {"latent_dim": _, "classes": classes}:
-            return "gan", "" if classes else "unconditional-image-generation", "pictures = model.sample(16, seed=0)"
-        case {"classes": _} if "masks" in description["data"]:
+        case "generation":
+            task = "" if arguments["classes"] else "unconditional-image-generation"
+            return "gan", task, "pictures = model.sample(16, seed=0)"
+        case "segmentation":
             return "domain-adaptation", "image-segmentation", "logits = model.network(images)  # N x classes x H x W"
-        case {"classes": _}:
+        case "classification":
             use = "logits, features = model.network(images)  # images are N x C x H x W, in [-1, 1]"
             return "domain-adaptation", "image-classification", use
-        case {"image_size": _}:
+        case "translation":
             return "gan", "image-to-image", "result = model.translate(picture)  # both are Pillow's"
     return "pytorch", "", "network = model.network  # the plain module, in eval mode"
 

@@ -21,7 +21,7 @@ from gan_common._internal.messages import UserError, first_line, some_of, warn
 from gan_common._internal.private_names import buffer_slots, tree_leaves
 from gan_common.models.parts import Rebuildable
 from gan_common.training import attributes, signature
-from gan_common.training.conversion import group_size
+from gan_common.training.layers import group_size
 from gan_common.training.networks import choose_memory_format, plain_copy
 from gan_common.training.randomness import repeatable
 from gan_common.training.signature import Signature, example

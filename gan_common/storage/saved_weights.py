@@ -15,13 +15,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from gan_common._internal.files import read_json_object, refuse_a_failed_download
+from gan_common._internal.hub import locate
 from gan_common._internal.messages import UserError, first_line
 from gan_common.storage.checkpoints import load_checkpoint, load_newest_checkpoint
 from gan_common.storage.export import export_description
 from gan_common.storage.folder import read_config
-
-_WRAPPERS = ("module", "_orig_mod")
-_SPECTRAL_SPELLINGS = ("parametrizations.weight.original", "weight_orig")
+from gan_common.training.spectral import plain_key
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,9 @@ class SavedWeights:
         return SavedWeights(converted[0], None, converted[1]) if converted else self
 
 
-def plain_key(key: str) -> str:
-    """The name that a tensor has without DDP, torch.compile and spectral norm."""
-    key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-    return next((key.removesuffix(each) + "weight" for each in _SPECTRAL_SPELLINGS if key.endswith(each)), key)
-
-
-def read_weights(paths: list[Path]) -> SavedWeights:
-    """The tensors of several files go under each file's name."""
+def read_weights(names: list[str]) -> SavedWeights:
+    """From paths, or from the Hub. The tensors of several files go under each file's name."""
+    paths = [locate(name, ["config.json", "model.safetensors"]) for name in names]
     files = list(map(_read, paths))
     if len(files) == 1:
         return files[0]

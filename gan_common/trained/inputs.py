@@ -1,4 +1,4 @@
-"""What an exported generator takes, read from how it was called in training."""
+"""What an exported network is for, and what a generator takes, read from how it was called in training."""
 
 import difflib
 from collections.abc import Sequence
@@ -18,6 +18,13 @@ from gan_common.storage.rebuilding import signature_of_ours
 from gan_common.training.signature import tensors_in
 from gan_common.training.streams import Noise
 
+_SCRIPTS = {
+    "generation": "sample.py",
+    "translation": "translate.py",
+    "classification": "predict.py",
+    "segmentation": "predict.py",
+}
+
 
 @dataclass(frozen=True)
 class GeneratorInputs:
@@ -29,13 +36,8 @@ class GeneratorInputs:
 
     @classmethod
     def of(cls, folder: Path, description: dict[str, Any]) -> "GeneratorInputs":
-        arguments = description["arguments"] or {}
-        if arguments and "classes" not in arguments:
-            raise UserError(f"{folder} holds a network that turns images into images. Use translate.py with it.")
-        if arguments and "latent_dim" not in arguments:
-            raise UserError(
-                f"{folder} holds a classifier or a segmenter, which makes no images. Use predict.py with it."
-            )
+        require_task(folder, description, "generation")
+        arguments = description["arguments"]
         args = tensors_in((description["signature"] or {}).get("args", []))
         if arguments and not (args and "noise" in args[0]):
             args = signature_of_ours(arguments)["args"]
@@ -77,6 +79,13 @@ class GeneratorInputs:
             known = some_of(list(map(repr, self.classes)), 30)
             raise UserError(f"There is no class {name!r}.{hint} The classes are: {known}.")
         return self.indices[matching_name(name)]
+
+
+def require_task(folder: Path, description: dict[str, Any], wanted: str) -> None:
+    """A network of the user's own may have no task, and is then judged by how it was called."""
+    if (task := description["task"]) not in (None, wanted):
+        name = description["architecture"]
+        raise UserError(f"{folder} holds a {name}, which is for {task} and not {wanted}. Use {_SCRIPTS[task]} with it.")
 
 
 def classes_of(description: dict[str, Any]) -> list[str]:

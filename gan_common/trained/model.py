@@ -16,10 +16,10 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from gan_common._internal.display import waiting
 from gan_common._internal.files import refuse_inside_data, write_new
-from gan_common._internal.hub import could_be_hub_id
+from gan_common._internal.hub import locate
 from gan_common._internal.messages import UserError, first_line
-from gan_common._internal.waiting import waiting
 from gan_common.data import TextModel
 from gan_common.data.cache import places_of
 from gan_common.data.load import checked_range
@@ -28,9 +28,9 @@ from gan_common.data.serving import to_unit_range
 from gan_common.evaluation.pictures import to_uint8
 from gan_common.storage.export import EXPORT_FILES, export_content, weights_of
 from gan_common.storage.folder import config_of_run_around, data_paths_of_run
-from gan_common.storage.kept_models import load_model
 from gan_common.storage.rebuilding import OwnNetwork, signature_of_ours
-from gan_common.trained.inputs import GeneratorInputs, classes_of
+from gan_common.trained.inputs import GeneratorInputs, classes_of, require_task
+from gan_common.trained.locating import load_model
 from gan_common.trained.tiles import TILE_SIZE
 from gan_common.trained.translator import Translator
 from gan_common.training import generate
@@ -83,19 +83,7 @@ class TrainedModel:
             device: Where to put the network.
             network: A network of your own, as for `load_export`. No downloaded file ever names or holds code.
         """
-        path = Path(name).expanduser()
-        if path.exists() or path.parent.joinpath("checkpoints").exists() or not could_be_hub_id(os.fspath(name)):
-            return cls(path, device, network=network)
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = snapshot_download(str(name), revision=revision, token=token, allow_patterns=list(EXPORT_FILES))
-        except Exception as error:  # the Hub's client raises many kinds
-            raise UserError(
-                f"There is no folder {str(name)!r}.\n"
-                f"If you meant a model on the Hub, check its id and `hf auth login`: {first_line(error)}"
-            ) from error
-        return cls(folder, device, network=network)
+        return cls(locate(os.fspath(name), EXPORT_FILES, revision=revision, token=token), device, network=network)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as an export: its weights, config and model card. No file is ever replaced.
@@ -221,6 +209,7 @@ class TrainedModel:
     @property
     def image_shape(self) -> tuple[Literal[1, 3], int, int]:
         """The channels, height and width of the images that a classifier takes."""
+        require_task(self.folder, self.config, "classification")
         arguments = self.config["arguments"]
         called_with = signature_of_ours(arguments) if arguments else self.config["signature"]
         match called_with:

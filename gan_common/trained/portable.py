@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from gan_common._internal.display import waiting
 from gan_common._internal.files import write_new
 from gan_common._internal.messages import UserError, first_line, say
-from gan_common._internal.waiting import waiting
 from gan_common.storage.rebuilding import signature_of_ours
 from gan_common.trained.inputs import classes_of
 from gan_common.trained.model import TrainedModel

@@ -35,7 +35,7 @@ def write_predictions(
         output: A new file for a classifier's CSV, outside the data. By default it is printed.
         output_dir: A folder for a segmenter's masks, outside the data. By default masks/.
     """
-    if "masks" in model.config["data"]:
+    if model.config["task"] == "segmentation":
         if output:
             raise UserError("A segmenter writes a PNG for each image. Pass --output-dir FOLDER in place of --output.")
         paths = write_pictures(model, source, settings, output_dir or Path("masks"), partial(_mask_of, model))

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from gan_common._internal.digests import digest
+from gan_common._internal.display import waiting
 from gan_common._internal.files import encoded, write_new, writing
 from gan_common._internal.messages import UserError, first_line, say
-from gan_common._internal.waiting import waiting
 from gan_common.data import matching_name
 from gan_common.data.sources.splits import split_name
 from gan_common.evaluation import picture_grid

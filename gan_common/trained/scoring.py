@@ -15,31 +15,27 @@ from accelerate.state import PartialState, is_initialized
 from torch import Tensor
 
 from gan_common._internal.digests import state_digest
+from gan_common._internal.display import waiting
 from gan_common._internal.files import encoded, new_folder, refuse_inside_data, write_new, writing
-from gan_common._internal.hub import could_be_hub_id
 from gan_common._internal.main_process import on_main
 from gan_common._internal.messages import UserError, say, some_of, warn
 from gan_common._internal.processes import require_agreement
-from gan_common._internal.waiting import waiting
 from gan_common.data import DataSettings, ImageSet, load_images, matching_name
 from gan_common.data.load import open_source
 from gan_common.data.pixels import Size, upright_size
 from gan_common.evaluation import EvalSettings, FixedInputs, check_copying, check_scoring, fixed_subset
 from gan_common.evaluation.extractors import (
-    Extractor,
-    fetch_extractor,
     inception_if_available,
-    load_extractor,
-    main_extractor_name,
+    main_extractor,
 )
-from gan_common.evaluation.features import Images
-from gan_common.evaluation.inputs import CHUNK
 from gan_common.evaluation.metrics import FEWEST_FOR_ALL_SCORES, all_scores
 from gan_common.evaluation.pictures import nearest_grid
-from gan_common.evaluation.validation import Sharing
+from gan_common.evaluation.scorer import Images, Scorer
+from gan_common.evaluation.validation import CHUNK, Sharing
 from gan_common.run import RunSettings, accelerator_options
 from gan_common.run.launch import set_up_process
 from gan_common.trained.inputs import GeneratorInputs
+from gan_common.trained.locating import is_model
 from gan_common.trained.model import TrainedModel
 
 _SAMPLES_OF_AN_UNSCORED_RUN = 10_000
@@ -151,7 +147,8 @@ def generator_subject(path: str, settings: ScoreSettings, device: torch.device) 
     had_backbone = "backbone" in facts or recipe.get("architecture") in ("projected", "hybrid")  # an export alone
     images = Images(inputs, None, model.pixels, device)
     digest = state_digest([model.network.state_dict(), seed])[:32]
-    return Subject(images, digest, real, real.paths, protocol, earlier, most_rows, had_backbone, facts.get("fid", {}))
+    earlier_fid = facts.get("fid", {}) if settings.eval_samples is None and settings.eval_real_samples is None else {}
+    return Subject(images, digest, real, real.paths, protocol, earlier, most_rows, had_backbone, earlier_fid)
 
 
 def _real_images(
@@ -215,7 +212,7 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
         accelerator = Accelerator(**accelerator_options(RunSettings(mixed_precision="no")))
         set_up_process(accelerator)
     device, folder = accelerator.device, settings.output_dir and settings.output_dir.expanduser()
-    scored = (generator_subject if _is_model(subject) else images_subject)(subject, settings, device)
+    scored = (generator_subject if is_model(subject) else images_subject)(subject, settings, device)
     real_count = settings.eval_real_samples
     if real_count is None:
         real_count = scored.earlier.get("real_samples") if settings.eval_samples is None else None
@@ -226,17 +223,17 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     )
     to_score = {"real_images": scored.real.fingerprint, "real_samples": len(real_rows), "samples": scored.count}
     require_agreement({"scoring": to_score | {"scored": scored.digest, "extractor": settings.fid_features}})
-    extractor, inception = _extractors(scored, settings, device)
+    main, fid = _scorers(scored, real_rows, settings)
     on_main(lambda: _require_free(folder, scored))
 
-    sharing = Sharing(accelerator, scored.most_rows)
-    images, real_images = scored.images, Images(scored.real, real_rows, None, device)
-    features = _features(images, real_images, extractor, sharing)
-    if inception:
-        earlier = scored.earlier_fid if settings.eval_samples is None and settings.eval_real_samples is None else {}
-        fewer = images.at_most(earlier.get("generated_samples", scored.count))
-        fewer_real = real_images.at_most(earlier.get("real_samples", len(real_rows)))
-        for_fid = _features(fewer, fewer_real, inception, sharing)
+    def features_by(scorer: Scorer, images: Images) -> tuple[Tensor, Tensor]:
+        counts = f"{images.chunks.count:,} images against {scorer.real.chunks.count:,} real ones"
+        say(f"Scoring {counts}, with {scorer.extractor.name}.")
+        return scorer.features(images, Sharing(accelerator, scored.most_rows))
+
+    features = features_by(main, scored.images)
+    if fid:
+        for_fid = features_by(fid, scored.images.at_most(scored.earlier_fid.get("generated_samples", scored.count)))
     is_main = accelerator.is_main_process
     accelerator.end_training()  # the rest is the main process's, and can outlast a collective's timeout
     if not is_main:
@@ -248,13 +245,13 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
         **scored.protocol,
         "data_fingerprint": scored.real.fingerprint,
         "image_size": width if height == width else [height, width],
-        **extractor.protocol(scored.count, len(real_rows)),
+        **main.protocol(scored.count),
         "torch_fidelity": metadata.version("torch-fidelity"),
     }
-    scores = all_scores(*features, extractor, device) | check_copying(*features)
-    if inception:
-        scores = all_scores(*for_fid, inception, device) | scores  # precision and recall are the same on any machine
-        protocol["fid"] = inception.protocol(*map(len, for_fid))
+    scores = all_scores(*features, main.extractor, device) | check_copying(*features)
+    if fid:
+        scores = all_scores(*for_fid, fid.extractor, device) | scores  # the main precision and recall win
+        protocol["fid"] = fid.protocol(len(for_fid[0]))
     result = {"format_version": _FORMAT_VERSION, **scores, "protocol": protocol}
     folder = folder or new_folder(Path("evaluations"), "scores")
     write_new(folder / "scores.json", f"{json.dumps(result, indent=2)}\n".encode())
@@ -265,37 +262,17 @@ def score(subject: str, settings: ScoreSettings) -> dict[str, Any] | None:
     return result
 
 
-def _extractors(scored: Subject, settings: ScoreSettings, device: torch.device) -> tuple[Extractor, Extractor | None]:
-    """The main extractor, and Inception if FID is to be taken too."""
-    file = settings.inception_weights or scored.earlier.get("file")
-
-    def load(name: str) -> Extractor:
-        return load_extractor(name, file, device)
-
+def _scorers(scored: Subject, real_rows: np.ndarray, settings: ScoreSettings) -> tuple[Scorer, Scorer | None]:
+    """The main one, and Inception's if FID is to be taken too."""
+    device, file = scored.images.device, settings.inception_weights or scored.earlier.get("file")
+    real, earlier = Images(scored.real, real_rows, None, device), scored.earlier.get("extractor")
     asked = "inception" if settings.inception_weights else settings.fid_features
-    earlier = scored.earlier.get("extractor")
-    name = main_extractor_name(asked, earlier, trains_against_resnet=scored.trained_against_resnet)
-    extractor = fetch_extractor(load, name)
-    if earlier == name and scored.earlier["extractor_weights"] != extractor.weights:
+    extractor = main_extractor(asked, file, device, earlier, trains_against_resnet=scored.trained_against_resnet)
+    if earlier == extractor.name and scored.earlier["extractor_weights"] != extractor.weights:
         warn("Training scored with other weights in the extractor, so the score will differ from the logged one.")
-    return extractor, inception_if_available(load) if asked == "auto" and name != "inception" else None
-
-
-def _features(scored: Images, real: Images, extractor: Extractor, sharing: Sharing) -> tuple[Tensor, Tensor]:
-    say(f"Scoring {scored.chunks.count:,} images against {real.chunks.count:,} real ones, with {extractor.name}.")
-    real_features = real.features(sharing, extractor)
-    return scored.features(sharing, extractor), real_features
-
-
-def _is_model(subject: str) -> bool:
-    path = Path(subject).expanduser()
-    if not path.exists():
-        return could_be_hub_id(subject) or "export" in path.parts[-2:]  # which a run may have yet to write
-    if path.suffix == ".safetensors" or (path.name == "export" and path.with_name("checkpoints").is_dir()):
-        return True
-    return (path / "config.json").exists() and any(
-        (path / name).exists() for name in ("model.safetensors", "metrics.jsonl")
-    )
+    inception = inception_if_available(file, device) if asked == "auto" and extractor.name != "inception" else None
+    fewer_real = real.at_most(scored.earlier_fid.get("real_samples", len(real_rows)))
+    return Scorer(extractor, real), Scorer(inception, fewer_real) if inception else None
 
 
 def _judge_counts(scored: Subject, real: int) -> None:

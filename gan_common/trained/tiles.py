@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gan_common._internal.display import waiting
 from gan_common._internal.messages import is_out_of_memory
-from gan_common._internal.waiting import waiting
 from gan_common.data.pixels import Size, as_picture
 
 TILE_SIZE = 1024

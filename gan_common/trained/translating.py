@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 
 from PIL import Image
 
+from gan_common._internal.display import waiting
 from gan_common._internal.files import encoded, write_new
 from gan_common._internal.limits import Limits
 from gan_common._internal.messages import UserError, say, some_of, warn
-from gan_common._internal.waiting import waiting
 from gan_common.data.load import DataSettings, open_source
 from gan_common.data.pixels import Converter, Range
 from gan_common.data.sources.image_files import explain_failure

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gan_common._internal.messages import UserError, is_out_of_memory
 from gan_common.data.pixels import Converter, to_pixels
 from gan_common.data.serving import to_unit_range
+from gan_common.trained.inputs import require_task
 from gan_common.trained.tiles import TILE_SIZE, Tiles
 from gan_common.training.randomness import repeatable
 from gan_common.translation.pairs import ENLARGEMENT, SAME_SHAPE, as_grey, read_as, resize_pixels, with_reversed_bits
@@ -113,10 +114,10 @@ class Translator:
 
 
 def _input_shape(folder: Path, config: dict[str, Any]) -> list[int]:
+    require_task(folder, config, "translation")
     match config["signature"]:
-        case {"args": [{"shape": [1 | 3 | 4, _, _] as shape, "dtype": "float"} as first, *_]}:
-            if "noise" not in first and "classes" not in (config["arguments"] or {}):
-                return shape
+        case {"args": [{"shape": [1 | 3 | 4, _, _] as shape, "dtype": "float"} as first, *_]} if "noise" not in first:
+            return shape
     raise UserError(
         f"{folder} holds a {config['architecture']}, which does not turn images into images. Use sample.py with a "
         "generator, and predict.py with a classifier."

@@ -6,10 +6,9 @@ from gan_common._internal.on_demand import on_demand
 
 if TYPE_CHECKING:
     from gan_common.training.batch import Batch
-    from gan_common.training.conversion import layout_safe
     from gan_common.training.ema import EMA
     from gan_common.training.history_pool import HistoryPool
-    from gan_common.training.layers import KeyedNoise
+    from gan_common.training.layers import KeyedNoise, layout_safe
     from gan_common.training.player import Player
     from gan_common.training.players import Players
     from gan_common.training.randomness import repeatable

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gan_common._internal.display import waiting
 from gan_common._internal.private_names import BatchNorm, tree_leaves, tree_map, tree_map_only
-from gan_common._internal.waiting import waiting
 from gan_common.training.context import PassContext, at
 from gan_common.training.randomness import repeatable
 from gan_common.training.signature import generate

@@ -1,25 +1,30 @@
-"""BatchNorm, dropout and noise that give each sample the same result on any layout.
+"""Forms of BatchNorm, dropout and noise that need fewer operations, and `layout_safe`, which puts them in.
 
-They keep the plain layers' keys.
+They keep the plain layers' keys, and give each sample the same result on any layout.
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gan_common._internal.messages import UserError, words
+from gan_common._internal.messages import UserError, say, words
+from gan_common._internal.noise import GaussianNoise
 from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout
-from gan_common.models.parts import GaussianNoise
 from gan_common.training.batch_norm import Moments, batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.randomness import seed_of
+from gan_common.training.spectral import hold_spectral_norms
 
 _NUMBERS_IN_A_DRAW = 2**18  # on a GPU, small groups share a draw, because each draw is a launch
 
 
 _TRAIN_MODE = "{} ran in train mode {}. Use the copy that player.for_inference() gives, or call .eval() first."
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class GroupedBatchNorm(BatchNorm):
@@ -155,3 +160,35 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.Dropout3d: KeyedDropout3d,
     GaussianNoise: KeyedNoise,
 }
+
+
+def layout_safe(network: Network, norm_group: int) -> Network:
+    """Replace a network's BatchNorm, dropout and spectral norm by quicker forms, in place, and return it.
+
+    A run keeps its promise without it. It saves operations, and BatchNorm's running statistics and spectral norm's
+    vectors then move once per update. It prints what it changed. The `state_dict` keeps its keys.
+
+    Args:
+        network: A module of plain PyTorch layers.
+        norm_group: How many consecutive samples share BatchNorm's statistics: the setting `norm_group`.
+    """
+    changes: Counter[str] = Counter()
+    for layer in network.modules():
+        if type(layer) in REPLACEMENTS:
+            layer.__class__ = REPLACEMENTS[type(layer)]
+            if isinstance(layer, GroupedBatchNorm):
+                layer.group_size = norm_group
+                change = f"BatchNorm in groups of {norm_group}" if layer.uses_batch_statistics else "frozen BatchNorm"
+            else:
+                change = f"{'noise' if isinstance(layer, KeyedNoise) else 'dropout'} keyed by place in the batch"
+            changes[change] += 1
+    if held := hold_spectral_norms(network):
+        changes["spectral norm iterated once per update"] = held
+    if changes:
+        say(f"{type(network).__name__}: " + ", ".join(f"{count} x {change}" for change, count in changes.items()))
+    return network
+
+
+def group_size(networks: Iterable[nn.Module]) -> int:
+    """The fewest samples that must stay together for these networks. A user's layer may have a say too."""
+    return math.lcm(*(getattr(layer, "samples_per_group", 1) for network in networks for layer in network.modules()))

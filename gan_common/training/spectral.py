@@ -17,6 +17,9 @@ from gan_common._internal.private_names import (
 from gan_common.training.context import current_context
 from gan_common.training.networks import AFTER_AN_UPDATE
 
+_WRAPPERS = ("module", "_orig_mod")
+_SPECTRAL_SPELLINGS = ("parametrizations.weight.original", "weight_orig")
+
 
 class HeldSpectralNorm(SpectralNormParametrization):
     """Its vectors stand still between updates, so all the passes over a micro-batch share one normalised weight."""
@@ -114,3 +117,9 @@ def _iterate(module: nn.Module, norm: SpectralNormParametrization | SpectralNorm
     else:  # it follows another parametrisation
         module()
     norm.n_power_iterations = usual
+
+
+def plain_key(key: str) -> str:
+    """The name that a tensor has without DDP, torch.compile and spectral norm."""
+    key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return next((key.removesuffix(each) + "weight" for each in _SPECTRAL_SPELLINGS if key.endswith(each)), key)

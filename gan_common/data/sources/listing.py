@@ -10,8 +10,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from gan_common._internal.display import waiting
 from gan_common._internal.messages import UserError, some_of
-from gan_common._internal.waiting import waiting
 
 NO_LABEL_FILE = "none"  # as --label-file, it turns tables off
 ALL_SPLITS = "all"  # as --split, it reads every image of a folder or an archive

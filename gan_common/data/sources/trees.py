@@ -16,9 +16,9 @@ from typing import IO
 
 from PIL import Image
 
+from gan_common._internal.display import waiting
 from gan_common._internal.files import cache_folder
 from gan_common._internal.messages import UserError, first_line
-from gan_common._internal.waiting import waiting
 from gan_common.data.sources.image_files import open_image
 from gan_common.data.sources.listing import decoded_name, valid_text
 

@@ -1,4 +1,4 @@
-"""Features of many images, extracted by all processes together. Those of an ImageSet are cached by content."""
+"""Scoring images against real ones, with or without a run. All processes extract the features together."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,15 +11,15 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from gan_common._internal.digests import digest
+from gan_common._internal.display import waiting
 from gan_common._internal.main_process import on_main
 from gan_common._internal.memo import recall, remember
 from gan_common._internal.messages import UserError
-from gan_common._internal.waiting import waiting
 from gan_common.data import ImageSet
 from gan_common.evaluation.extractors import Extractor
-from gan_common.evaluation.inputs import CHUNK, FixedInputs
+from gan_common.evaluation.metrics import feature_distance
 from gan_common.evaluation.pictures import to_uint8
-from gan_common.evaluation.validation import Chunks, Sharing, fixed_subset, shared_rows
+from gan_common.evaluation.validation import CHUNK, Chunks, FixedInputs, Sharing, fixed_subset, shared_rows
 from gan_common.training.inference import in_pieces
 from gan_common.training.randomness import repeatable
 
@@ -75,7 +75,7 @@ class Images:
             return in_pieces(self._images, self.chunks.read(0), rows, most_rows, ("chunk", 0))
 
     def features(self, sharing: Sharing, extractor: Extractor) -> Tensor:
-        """Every process calls it, and the main one gets the features."""
+        """Every process calls it, and the main one gets the features. Those of an ImageSet are cached by content."""
         data = self.items
         if not isinstance(data, ImageSet) or self.through or self.rows is None or sharing.is_exact:
             return self._extract_all(sharing, extractor)
@@ -119,3 +119,44 @@ class Images:
             )
         self.size = tuple(images.shape[2:])
         return images
+
+
+@dataclass(frozen=True)
+class FrechetResult:
+    """What `FrechetScore.report` measured."""
+
+    value: float
+    """The distance, on every process. It is NaN if a feature is not finite."""
+    features: Tensor
+    """A row for each scored image, on the main process only."""
+    real_features: Tensor
+    """A row for each of `FrechetScore.real_rows`, on the main process only."""
+
+
+@dataclass
+class Scorer:
+    """Compares images with one set of real ones, in one extractor's features. Every process calls every method."""
+
+    extractor: Extractor
+    real: Images
+    _real_features: Tensor | None = None
+
+    def features(self, scored: Images, sharing: Sharing) -> tuple[Tensor, Tensor]:
+        """Of the scored images and of the real ones, on the main process."""
+        if self._real_features is None:
+            self._real_features = self.real.features(sharing, self.extractor)
+        return scored.features(sharing, self.extractor), self._real_features
+
+    def distance(self, scored: Images, sharing: Sharing) -> FrechetResult:
+        features = self.features(scored, sharing)
+        return FrechetResult(on_main(lambda: feature_distance(*features)), *features)
+
+    def protocol(self, generated: int) -> dict[str, Any]:
+        """What two scores must have in common to be compared."""
+        return {
+            "extractor": self.extractor.name,
+            "extractor_weights": self.extractor.weights,
+            "resizing": self.extractor.resizing,
+            "generated_samples": generated,
+            "real_samples": self.real.chunks.count,
+        }

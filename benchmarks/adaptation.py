@@ -86,7 +86,9 @@ def main(
             for seed in range(seeds)
         ]
         last = [100 * run[-1][ACCURACY] for run in runs]
-        spread = f" +- {statistics.stdev(last):.1f} ({', '.join(f'{each:.2f}' for each in last)})" if seeds > 1 else ""
+        spread = (
+            f" +- {statistics.stdev(last):.1f} ({', '.join(f'{score:.2f}' for score in last)})" if seeds > 1 else ""
+        )
         print(f"{variant}: {statistics.mean(last):.1f}{spread}", flush=True)
         rows += [row for run in runs for row in run]
 

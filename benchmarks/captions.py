@@ -81,15 +81,15 @@ def measure(run: Path, /, picture: Path | None = None) -> None:
     )
     assert real.labels is not None and real.classes is not None
     kinds = list(map(kind_of, real.classes))
-    features = torch.cat([extractor(each) for each in torch.tensor(real.images).split(50)])
+    features = torch.cat([extractor(chunk) for chunk in torch.tensor(real.images).split(50)])
     probe, text_model = LinearProbe(features, torch.tensor(real.labels), len(kinds)), model.text_model()
     print(f"The probe names the kind of {probe.held_out_accuracy:.0%} of real photographs that it has not seen.")
 
-    prompts = [each for group in PROMPTS.values() for each in group]
+    prompts = [prompt for group in PROMPTS.values() for prompt in group]
     samples = {text: model.sample(SAMPLES, embeddings=text_model.embed([text])) for text, _, _ in prompts}
-    pixels = {text: torch.tensor(np.array(each)).permute(0, 3, 1, 2) for text, each in samples.items()}
-    colours = {text: np.array([colour_of(sample) for sample in each]) for text, each in samples.items()}
-    sample_features = {text: extractor(each) for text, each in pixels.items()}
+    pixels = {text: torch.tensor(np.array(pictures)).permute(0, 3, 1, 2) for text, pictures in samples.items()}
+    colours = {text: np.array([colour_of(sample) for sample in pictures]) for text, pictures in samples.items()}
+    sample_features = {text: extractor(images) for text, images in pixels.items()}
 
     def obedience(text: str, colour: str, kind: str) -> tuple[float, float]:
         asked = torch.full((SAMPLES,), kinds.index(kind))
@@ -103,7 +103,7 @@ def measure(run: Path, /, picture: Path | None = None) -> None:
             print("  {}: colour {:.0%}, kind {:.0%}".format(text, *rows[-1]))
         print("{}: colour {:.0%}, kind {:.0%}; blind, {:.0%} and {:.0%}".format(name, *np.mean(rows, axis=0)))
     if picture:
-        grid = picture_grid(torch.cat([each[:8] for each in pixels.values()]), 8)
+        grid = picture_grid(torch.cat([images[:8] for images in pixels.values()]), 8)
         named = Image.new("RGB", (grid.width + 220, grid.height), "white")
         named.paste(grid, (220, 0))
         for row, text in enumerate(samples):

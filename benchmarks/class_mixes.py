@@ -76,9 +76,9 @@ def main(
             )
             gains[kind].append(adapted - plain)
             print(f"{source.name} to {target.name}, {kind} {counts}: {plain:.1f} to {adapted:.1f}", flush=True)
-    for kind, each in [*gains.items(), ("all", [gain for of_a_kind in gains.values() for gain in of_a_kind])]:
-        if each:
-            print(f"{kind}: {len(each)} mixes, mean gain {np.mean(each):+.1f}, worst {min(each):+.1f}")
+    for kind, values in [*gains.items(), ("all", [gain for of_a_kind in gains.values() for gain in of_a_kind])]:
+        if values:
+            print(f"{kind}: {len(values)} mixes, mean gain {np.mean(values):+.1f}, worst {min(values):+.1f}")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def batch_rates(folder: Path) -> dict[str, float]:
             loader = DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers)
             rates.setdefault(f"ImageFolder, {workers} workers", []).append(_rate(iter(loader), 40))
         rates.setdefault("image_stream", []).append(_rate(ours, 1000))
-    return {name: statistics.median(each) for name, each in rates.items()}
+    return {name: statistics.median(rate) for name, rate in rates.items()}
 
 
 def _rate(batches: Iterator[object], number: int) -> float:

@@ -121,10 +121,15 @@ def show_rows_of(recipe: str, steps: int) -> bool:
         reference = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stdout=subprocess.PIPE)
         on_the_cpu = cache(lambda: json.loads(reference.communicate()[0]))
         precisions = PRECISIONS if torch.cuda.is_available() else ["fp32"]  # a CPU may only emulate the others
-        rows = {(recipe, each): partial(measure_recipe, recipe, each, steps, on_the_cpu) for each in precisions}
+        rows = {
+            (recipe, precision): partial(measure_recipe, recipe, precision, steps, on_the_cpu)
+            for precision in precisions
+        }
     else:
         places = {"from JPEGs": False, "images on the device": True}
-        rows = {(f"{recipe}, {name}", "fp32"): partial(measure_textbook, steps, each) for name, each in places.items()}
+        rows = {
+            (f"{recipe}, {name}", "fp32"): partial(measure_textbook, steps, place) for name, place in places.items()
+        }
     has_failed = False
     for title, measure in rows.items():
         try:
@@ -193,5 +198,5 @@ if __name__ == "__main__":
     elif asked.rows:
         sys.exit(not show_rows_of(asked.rows, asked.steps))
     else:
-        in_order = [each for each in every_part if each in (asked.parts or every_part)]
+        in_order = [part for part in every_part if part in (asked.parts or every_part)]
         sys.exit(not main(in_order, asked.steps, asked.minutes))

@@ -51,7 +51,7 @@ def race(contestants: dict[str, Contestant], rounds: int, steps: int) -> dict[st
     """A first round warms up and is dropped."""
     results = {name: Result() for name in contestants}
     with ExitStack() as stack:
-        running = {name: _start(each, steps, stack) for name, each in contestants.items()}
+        running = {name: _start(contestant, steps, stack) for name, contestant in contestants.items()}
         for number in range(rounds + 1):
             for name, ranks in running.items():
                 report = _one_round(name, ranks)
@@ -79,9 +79,9 @@ def _start(contestant: Contestant, steps: int, stack: ExitStack) -> list[psutil.
 
 def stop(process: psutil.Popen) -> None:
     if process.poll() is None:
-        for each in [*process.children(recursive=True), process]:
+        for member in [*process.children(recursive=True), process]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                member.kill()
     process.wait()
 
 
@@ -108,7 +108,7 @@ def _play(is_baseline: bool, settings: dict[str, Any], steps: int, folder: str) 
     def pack(tensor: torch.Tensor) -> _Saved:
         nonlocal most_held
         held.add(saved := _Saved(tensor))
-        most_held = max(most_held, sum({each.address: each.size for each in held}.values()))
+        most_held = max(most_held, sum({block.address: block.size for block in held}.values()))
         return saved
 
     def now() -> float:

@@ -59,9 +59,9 @@ def main(kills: int = 30, seed: int = 0) -> None:
             recipe, run = RECIPES[number % len(RECIPES)], Path(scratch, str(number))
             process, _ = start(*recipe, run)
             time.sleep(rng.uniform(0, seconds[recipe]))
-            for each in [*process.children(recursive=True), process]:
+            for member in [*process.children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
             process.communicate()
             saved = max((int(path.stem[5:]) for path in run.glob("checkpoints/step-*")), default=0)
             in_a_save = any(run.rglob("*.partial"))

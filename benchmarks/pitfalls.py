@@ -65,7 +65,7 @@ def gradient_errors() -> dict[str, float]:
 
     def gradient(network: nn.Module, losses: Iterable[Tensor]) -> Tensor:
         total = torch.stack(list(losses)).sum()
-        return torch.cat([each.flatten() for each in torch.autograd.grad(total, list(network.parameters()))])
+        return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(total, list(network.parameters()))])
 
     def d_loss(rows: slice) -> Tensor:
         return loss.discriminator(D(real[rows]), D(G(z[rows])))
@@ -100,13 +100,15 @@ def adaptive_weights() -> tuple[float, float, float]:
     def weight_and_gradient(images: Tensor) -> tuple[Tensor, Tensor]:
         made = G(images).images
         terms = l1_loss(made, images), -D(made).mean()
-        norms = [torch.autograd.grad(each, G.last_weight, retain_graph=True)[0].norm() for each in terms]
+        norms = [torch.autograd.grad(term, G.last_weight, retain_graph=True)[0].norm() for term in terms]
         weight = norms[0] / (norms[1] + 1e-4)
         gradients = torch.autograd.grad(terms[0] + 0.5 * weight * terms[1], list(G.parameters()))
-        return weight, torch.cat([each.flatten() for each in gradients])
+        return weight, torch.cat([gradient.flatten() for gradient in gradients])
 
     weight, right = weight_and_gradient(real)
-    weights, wrong = (torch.stack(each).mean(0) for each in zip(*map(weight_and_gradient, real.split(1)), strict=True))
+    weights, wrong = (
+        torch.stack(column).mean(0) for column in zip(*map(weight_and_gradient, real.split(1)), strict=True)
+    )
     return float(weight), float(weights), float((wrong - right).norm() / right.norm())
 
 
@@ -124,7 +126,7 @@ def compare_curves(folder: Path) -> None:
         }
         curves = {}
         for name, results in jobs.items():
-            runs = [each.get() for each in results]
+            runs = [result.get() for result in results]
             curves[name] = [(step, statistics.mean(run[step] for run in runs)) for step in runs[0]]
             last = ", ".join(f"{run[max(run)]:.1f}" for run in runs)
             print(f"{name}: {curves[name][-1][1]:.1f} ({last})", flush=True)

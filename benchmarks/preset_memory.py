@@ -34,7 +34,7 @@ class LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
             if id(storage) not in self._sizes:
                 self._sizes[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._sizes.pop, id(storage))
@@ -52,7 +52,7 @@ def discriminator_pass(settings: GANSettings, D: nn.Module, fake: Tensor) -> Non
 
 
 def peak_gigabytes(preset: Mapping[str, Any]) -> float:
-    settings = GANSettings(**{name: each for name, each in preset.items() if hasattr(GANSettings, name)})
+    settings = GANSettings(**{name: value for name, value in preset.items() if hasattr(GANSettings, name)})
     loss, rows = AdversarialLoss(settings.loss), math.ceil(settings.batch_size / settings.accumulation_steps)
     with torch.device("meta"):
         G, D = build_networks(settings, 3, has_penalty=settings.has_penalty)
@@ -66,7 +66,7 @@ def peak_gigabytes(preset: Mapping[str, Any]) -> float:
             D.requires_grad_(False)
             fake = fake if fake.requires_grad else G(torch.empty(rows, settings.latent_dim))
             loss.generator(D(fake), D(torch.empty_like(fake)) if loss.is_paired else None).backward()
-    weights = sum(each.nbytes for network in (G, D) for each in network.parameters())
+    weights = sum(parameter.nbytes for network in (G, D) for parameter in network.parameters())
     return (live.peak + _COPIES_OF_A_WEIGHT * weights) / 1e9
 
 

@@ -78,7 +78,7 @@ def main(folder: Path, /, cfg: tyro.conf.OmitArgPrefixes[Settings]) -> None:
     images = load_images(cfg.data, 32)
     baselines = [baseline_score(folder, images, seed, cfg) for seed in range(cfg.seeds)]
     goal = statistics.mean(baselines)
-    print(f"textbook, {BASELINE_STEPS} steps: {goal:.1f} ({', '.join(f'{each:.1f}' for each in baselines)})")
+    print(f"textbook, {BASELINE_STEPS} steps: {goal:.1f} ({', '.join(f'{baseline:.1f}' for baseline in baselines)})")
     runs = [our_scores(folder / f"ours-{seed}", seed, cfg) for seed in range(cfg.seeds)]
     means = {step: statistics.mean(run[step] for run in runs) for step in runs[0] if all(step in run for run in runs)}
     print(f"ours: {as_text(means, 1)}", flush=True)
@@ -91,7 +91,9 @@ def main(folder: Path, /, cfg: tyro.conf.OmitArgPrefixes[Settings]) -> None:
     preset = DCGAN_PRESETS[cfg.preset]
     recipe = {name: value for name, value in preset.items() if name not in ("steps", "eval_every")} | data
     contestants = {"textbook": Contestant(data | {"width": 32}, is_baseline=True), "ours": Contestant(recipe)}
-    theirs, ours = (statistics.median(each.seconds) for each in race(contestants, rounds=15, steps=10).values())
+    theirs, ours = (
+        statistics.median(contestant.seconds) for contestant in race(contestants, rounds=15, steps=10).values()
+    )
     print(f"a step takes the textbook {1000 * theirs:.1f} ms, and ours {1000 * ours:.1f} ms")
     print(f"ours reaches it after {needed:.0f} steps, in {needed * ours / (BASELINE_STEPS * theirs):.2f} of the time")
 

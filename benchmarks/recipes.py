@@ -41,13 +41,13 @@ def main(folder: Path, source: str, recipes: list[str]) -> None:
     def features(pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """DINOv2's, and the pixels of grey thumbnails, from 0 to 1."""
         thumbnails = F.adaptive_avg_pool2d(pixels.float().mean(1, keepdim=True) / 255, THUMBNAIL)
-        return torch.cat([dinov2(each) for each in pixels.split(50)]), thumbnails.flatten(1)
+        return torch.cat([dinov2(chunk) for chunk in pixels.split(50)]), thumbnails.flatten(1)
 
     real = None
     for recipe in recipes:
         run = folder / "_".join(recipe.replace("--", "").split())
         minutes = timed_run(run, [f"--data={source}", *recipe.split()])
-        pictures = [np.atleast_3d(np.asarray(each)) for each in TrainedModel(run).sample(GENERATED)]
+        pictures = [np.atleast_3d(np.asarray(picture)) for picture in TrainedModel(run).sample(GENERATED)]
         generated = torch.tensor(np.stack(pictures)).permute(0, 3, 1, 2)
         picture_grid(generated[:16], 16).save(run.with_name(f"{run.name}.png"))
         if real is None:  # all recipes make images of one size

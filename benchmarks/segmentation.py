@@ -54,7 +54,7 @@ def main(
             own = [*VARIANTS[variant].split(), f"--seed={seed}"]
             run = train("train_segmentation_adaptation", folder / f"{variant}-{seed}", *shared, *own)
             found.append(100 * last(run, "eval/target_miou"))
-            listed = ", ".join(f"{each:.1f}" for each in found)
+            listed = ", ".join(f"{score:.1f}" for score in found)
             print(f"{variant}: {statistics.mean(found):.1f} ({listed})", flush=True)
 
 

@@ -51,7 +51,7 @@ def wgan_gp() -> Case:
 def ctgan() -> Case:
     """The sizes of Xu et al. 2019, whose D judges packs of 10 rows."""
     blocks = [Residual(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU()) for width in (128, 384)]
-    hidden = [each for width in (500, 256) for each in (nn.Linear(width, 256), nn.LeakyReLU(0.2), nn.Dropout(0.5))]
+    hidden = [layer for width in (500, 256) for layer in (nn.Linear(width, 256), nn.LeakyReLU(0.2), nn.Dropout(0.5))]
     D = nn.Sequential(nn.Unflatten(0, (-1, 10)), nn.Flatten(), *hidden, nn.Linear(256, 1))
     return Case(nn.Sequential(*blocks, nn.Linear(640, 50)), D, (50,), 500, 50, True, 5)
 
@@ -84,7 +84,7 @@ def race(case: Case, rounds: int, folder: str) -> str:
     settings.output_dir, settings.checkpoint_every = folder, 0
     accelerator = Accelerator(**accelerator_options(settings))
     run, twins = Run(settings, accelerator), copy.deepcopy([case.D, case.G])
-    optimizers = [torch.optim.Adam(each.parameters(), 2e-4, fused=True) for each in (*twins, case.D, case.G)]
+    optimizers = [torch.optim.Adam(network.parameters(), 2e-4, fused=True) for network in (*twins, case.D, case.G)]
     D, G = Player(case.D, optimizers[2], accelerator), Player(case.G, optimizers[3], accelerator)
     run.track(G=G, D=D)
     steps = run.steps()
@@ -111,7 +111,7 @@ def race(case: Case, rounds: int, folder: str) -> str:
         return (time.process_time() - start) / case.steps
 
     times = [(seconds(plain_step), seconds(our_step)) for _ in range(rounds)]
-    plain, ratio = statistics.median(each for each, _ in times), statistics.median(b / a for a, b in times)
+    plain, ratio = statistics.median(seconds for seconds, _ in times), statistics.median(b / a for a, b in times)
     return f"{1000 * plain:.1f} | {ratio:.2f} | {D.state_dict()['one_group_at_a_time'] or 'joined'}"
 
 

@@ -70,7 +70,7 @@ def exact(data: Path, rounds: int) -> None:
     ]:
         ordinary = recipe | {"batch_size": batch_size}
         recipes = {"ordinary": ordinary, "exact": ordinary | {"exact": True}}
-        contestants = {name: Contestant(each, processes=processes, threads=1) for name, each in recipes.items()}
+        contestants = {name: Contestant(recipe, processes=processes, threads=1) for name, recipe in recipes.items()}
         show(title, race(contestants, rounds, steps), batch_size)
 
 
@@ -95,9 +95,9 @@ def launch(data: Path, rounds: int) -> None:
             seconds[name].append(time.perf_counter() - started)
             stop(process)
     print("\nFrom the command to the end of step 1")
-    for name, each in seconds.items():
-        ratio = Result(seconds["textbook"][1:]).speed_against(Result(each[1:]))
-        print(f"  {name:<22}{statistics.median(each[1:]):8.2f} s  {ratio}", flush=True)
+    for name, times in seconds.items():
+        ratio = Result(seconds["textbook"][1:]).speed_against(Result(times[1:]))
+        print(f"  {name:<22}{statistics.median(times[1:]):8.2f} s  {ratio}", flush=True)
 
 
 def hardware() -> str:
@@ -109,7 +109,7 @@ def hardware() -> str:
 
 
 if __name__ == "__main__":
-    rows = {each.__name__: each for each in (step, options, processes, accumulation, exact, launch)}
+    rows = {benchmark.__name__: benchmark for benchmark in (step, options, processes, accumulation, exact, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows))
     parser.add_argument("--rounds", type=int, default=9)

@@ -38,7 +38,7 @@ def compare(folder: Path, source: str, pretrained: Path) -> None:
     resnet = load_extractor("resnet18", None, torch.device("cpu"))
 
     def features(pixels: torch.Tensor) -> torch.Tensor:
-        return torch.cat([resnet(each) for each in pixels.split(50)])
+        return torch.cat([resnet(chunk) for chunk in pixels.split(50)])
 
     images = torch.tensor(np.random.default_rng(0).permutation(load_images(source, SIDE).images[:]))
     few, others, data = images[:FEW], features(images[FEW:][:1000]), folder / "images"
@@ -53,7 +53,7 @@ def compare(folder: Path, source: str, pretrained: Path) -> None:
         minutes = 0.0
         for steps in STOPS:  # each continues the one before
             minutes += minutes_to_train(folder / name, data, steps, flags)
-            pictures = [np.atleast_3d(np.asarray(each)) for each in TrainedModel(folder / name).sample(SAMPLES)]
+            pictures = [np.atleast_3d(np.asarray(picture)) for picture in TrainedModel(folder / name).sample(SAMPLES)]
             generated = torch.tensor(np.stack(pictures)).permute(0, 3, 1, 2)
             distance = feature_distance(features(generated), others)
             print(f"{name}, {steps} steps, {minutes:.1f} minutes: {distance:.1f}", flush=True)

@@ -84,7 +84,7 @@ def compare(title: str, weights: Tensors, seen: Tensors) -> None:
     tensors, settings = from_other_code(weights) or ({}, {})
     sizes = (sizes_of(tensors) or {}) | settings
     labels = [seen["labels"]] if "labels" in seen else []
-    classes = [str(label) for each in labels for label in range(int(each.max()) + 1)]
+    classes = [str(label) for array in labels for label in range(int(array.max()) + 1)]
     channels = sizes.pop("channels")
     G, D = build_networks(NetworkSettings(**sizes), channels, classes=classes)
     nn.ModuleDict({"G": G, "D": D}).eval().load_state_dict(tensors)
@@ -107,8 +107,8 @@ def record(rosinality: str, nvidia: str, folder: str) -> None:
         "nvidia-classes": of_nvidia(nvidia, 16, 5, 4, rows=4, classes=3),
     }
     for name, (weights, seen) in recorded.items():
-        tensors = weights | {f"seen.{key}": each for key, each in seen.items()}
-        save_file({key: each.contiguous() for key, each in tensors.items()}, Path(folder, f"{name}.safetensors"))
+        tensors = weights | {f"seen.{key}": tensor for key, tensor in seen.items()}
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, Path(folder, f"{name}.safetensors"))
 
 
 @contextmanager

@@ -62,8 +62,8 @@ def train(
         pixels = torch.cat([batch for batch, _ in DataLoader(images, 256, num_workers=os.cpu_count() or 0)]).to(device)
         orders = (torch.randperm(len(pixels), device=device) for _ in count())
         epochs = (((pixels[rows], None) for rows in order.split(batch_size)) for order in orders)
-    G, D = (each.to(device) for each in networks(image_size, channels, width))
-    g_adam, d_adam = (torch.optim.Adam(each.parameters(), 2e-4, (0.5, 0.999)) for each in (G, D))
+    G, D = (network.to(device) for network in networks(image_size, channels, width))
+    g_adam, d_adam = (torch.optim.Adam(network.parameters(), 2e-4, (0.5, 0.999)) for network in (G, D))
 
     def learn(pictures: torch.Tensor, label: float) -> float:
         verdicts = D(pictures)

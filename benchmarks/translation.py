@@ -47,11 +47,11 @@ def against_the_inputs(folder: Path, flags: list[str]) -> None:
     run = train("train_cyclegan", folder / "cyclegan", *SCORING, *flags)
     script = runpy.run_path(str(SCRIPTS / "train_cyclegan.py"))
     settings = parse_settings(script["Settings"], script["PRESETS"], args=flags)
-    a, b = (each.held_out[0] for each in script["load_both"](settings))
+    a, b = (crops.held_out[0] for crops in script["load_both"](settings))
     print(f"from the inputs to the other kind: {frechet_distance(a, b, features='dinov2'):.0f}")
     for name, inputs, export in [("a_to_b", a, run / "export"), ("b_to_a", b, run / "export" / "b-to-a")]:
         before, after = edges(inputs.float()), edges(load_export(export)(inputs / 127.5 - 1))
-        own, others = ((before * each).sum(1).mean() for each in (after, after.roll(1, 0)))
+        own, others = ((before * features).sum(1).mean() for features in (after, after.roll(1, 0)))
         distance = last(run, DINO.replace("/", f"/{name}/"))
         print(f"{name}: distance {distance:.0f}; edges correlate at {own:.2f}, and with another's at {others:.2f}")
 
@@ -76,7 +76,7 @@ def fidelity(test: Path, enlarge: Callable[[Image.Image], Image.Image]) -> str:
         picture = Image.open(file).convert("RGB")
         picture = picture.crop((0, 0, picture.width // 4 * 4, picture.height // 4 * 4))
         made = enlarge(picture.resize((picture.width // 4, picture.height // 4)))
-        ours, true = (np.asarray(each)[4:-4, 4:-4] @ [0.2568, 0.5041, 0.0979] for each in (made, picture))
+        ours, true = (np.asarray(image)[4:-4, 4:-4] @ [0.2568, 0.5041, 0.0979] for image in (made, picture))
         psnr = 10 * np.log10(255**2 / np.square(ours - true).mean())
         scores.append((psnr, np.hypot(*np.gradient(ours)).mean() / np.hypot(*np.gradient(true)).mean()))
     return "PSNR {:.2f} dB, with {:.0%} of the original's mean gradient".format(*np.mean(scores, 0))

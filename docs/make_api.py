@@ -87,23 +87,25 @@ def _describe_class(kind: Any) -> Iterator[str]:
         )
     else:
         yield _prose(kind)
-    if bases := [f"`{each.name}`" for each in kind.mro() if _has_a_section(each)]:
+    if bases := [f"`{base.name}`" for base in kind.mro() if _has_a_section(base)]:
         yield f"It also has everything that {', '.join(bases)} {'have' if len(bases) > 1 else 'has'}."
-    owners = [*reversed([each for each in kind.mro() if not _has_a_section(each)]), kind]
+    owners = [*reversed([base for base in kind.mro() if not _has_a_section(base)]), kind]
     if bases:  # private bases of those are listed there
-        owners = [each for each in owners if each is kind or each.module is kind.module]
-    members = {name: each for owner in owners for name, each in owner.members.items() if _is_offered(each)}
-    if attributes := [each for each in members.values() if each.is_attribute]:
+        owners = [owner for owner in owners if owner is kind or owner.module is kind.module]
+    members = {name: member for owner in owners for name, member in owner.members.items() if _is_offered(member)}
+    if attributes := [member for member in members.values() if member.is_attribute]:
         yield "Fields, with their defaults:" if "dataclass" in kind.labels else "Attributes:"
-        yield "\n".join(f"- `{each.name}`{_default(each)}: {_one_line(_prose(each))}" for each in attributes)
-    for method in (each for each in members.values() if each.is_function):
+        yield "\n".join(
+            f"- `{attribute.name}`{_default(attribute)}: {_one_line(_prose(attribute))}" for attribute in attributes
+        )
+    for method in (member for member in members.values() if member.is_function):
         name = f"{kind.name}(...)" if method.name in ("__call__", "forward") else f"{kind.name}.{method.name}"
         yield from (f"#### `{name}`", _signature(name, method), _prose(method), _arguments(method, method))
 
 
 def _has_a_section(kind: Any) -> bool:
     return kind.name.endswith("Settings") and any(
-        kind.name in (each.exports or ()) for each in kind.package.modules.values()
+        kind.name in (module.exports or ()) for module in kind.package.modules.values()
     )
 
 
@@ -118,12 +120,12 @@ def _default(attribute: Any) -> str:
         return ""
     value = attribute.value
     if isinstance(value, griffe.ExprCall):
-        value = next((each for each in value.arguments if not isinstance(each, griffe.ExprKeyword)), None)
+        value = next((argument for argument in value.arguments if not isinstance(argument, griffe.ExprKeyword)), None)
     return "" if value is None else f" (`{value}`)"
 
 
 def _parameters(function: Any) -> list[Any]:
-    return [each for each in function.parameters if each.name not in ("self", "cls")]
+    return [parameter for parameter in function.parameters if parameter.name not in ("self", "cls")]
 
 
 def _signature(name: str, function: Any) -> str:
@@ -135,7 +137,7 @@ def _signature(name: str, function: Any) -> str:
         has_star |= bool(stars) or parameter.kind.value == "keyword-only"
         written.append(stars + parameter.name + ("" if stars or parameter.default is None else f"={parameter.default}"))
     returns = "" if str(function.returns) == "None" else f" -> {function.returns}"
-    if any(str(each.value) == "contextmanager" for each in function.decorators):
+    if any(str(decorator.value) == "contextmanager" for decorator in function.decorators):
         name, returns = f"with {name}", ":"
     line = f"{name}({', '.join(written)}){returns}"
     if len(line) > _LONGEST_SIGNATURE:
@@ -146,16 +148,23 @@ def _signature(name: str, function: Any) -> str:
 def _prose(member: Any) -> str:
     if not member.docstring:
         sys.exit(f"{member.path} is public, and needs a docstring.")
-    return "\n\n".join(each.value for each in member.docstring.parse(warnings=False) if each.kind.value == "text")
+    return "\n\n".join(
+        section.value for section in member.docstring.parse(warnings=False) if section.kind.value == "text"
+    )
 
 
 def _explained(member: Any) -> dict[str, str]:
     sections = member.docstring.parse(warnings=False) if member.docstring else []
-    return {each.name: each.description for part in sections if part.kind.value == "parameters" for each in part.value}
+    return {
+        argument.name: argument.description
+        for part in sections
+        if part.kind.value == "parameters"
+        for argument in part.value
+    }
 
 
 def _arguments(function: Any, documented: Any) -> str:
-    explained, names = _explained(documented), [each.name for each in _parameters(function)]
+    explained, names = _explained(documented), [parameter.name for parameter in _parameters(function)]
     if list(explained) != names:
         sys.exit(f"The Args of {documented.path} must be {names}, and are {list(explained)}.")
     return "\n".join(f"- `{name}`: {_one_line(text)}" for name, text in explained.items())

@@ -201,7 +201,7 @@ def weighted_mean(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
 
 @cache
 def _projections(classes: int, features: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The same in every process and launch, so no checkpoint needs to hold them."""
+    """They are the same in every process and launch, so no checkpoint needs to hold them."""
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(classes + features, _PROJECTED_LENGTH, generator=generator, dtype=torch.float32)
     return values.to(device, dtype).split([classes, features])

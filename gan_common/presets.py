@@ -237,7 +237,7 @@ def _saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
 
 
 def _dcgan_sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Of a generator like that of PyTorch's example: transposed 4 x 4 convolutions in `main`, three layers apart."""
+    """The sizes of a generator like PyTorch's example: transposed 4 x 4 convolutions, three apart in `main`."""
     for first in [key for key in tensors if f".{key}".endswith(".main.0.weight")]:
         keys = (f"{first.removesuffix('0.weight')}{number}.weight" for number in count(0, 3))
         shapes = [tensors[key].shape for key in takewhile(tensors.__contains__, keys)]

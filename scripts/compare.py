@@ -31,7 +31,7 @@ def main(
         keys: What to plot, as metrics.jsonl names it. By default, the scores and the losses.
         along: The horizontal axis: updates, images seen or wall time.
         by: experiment gives the mean and the standard deviation of runs that differ only by seed.
-        format: The table's.
+        format: How to write the table.
     """
     if output and output.suffix.lower() != ".png":
         raise UserError(f"The chart is a PNG. Pass --output {output.with_suffix('.png')}.")

@@ -108,7 +108,7 @@ def main(cfg: Settings) -> None:
     fine_tune(cfg, run, G=autoencoder, D=discriminator)  # --init-from and --freeze
     if cfg.d_start < cfg.steps and not autoencoder.last_weight.requires_grad:
         raise UserError("The adversarial term is weighed at the decoder's last layer. Leave that out of --freeze.")
-    encoder_learns = any(each.requires_grad for each in autoencoder.encoder.parameters())
+    encoder_learns = any(parameter.requires_grad for parameter in autoencoder.encoder.parameters())
     G, D = make_player(autoencoder), make_player(discriminator)
     (held_out,), codebook = data.held_out, autoencoder.codebook
     evaluator = TranslationEvaluator(

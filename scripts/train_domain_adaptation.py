@@ -115,7 +115,9 @@ class Settings(FineTuneSettings, ShareSettings, DomainSettings, RunSettings):
         """With no --preset, the images pick one. In a copy whose own defaults should always hold, delete this."""
         if "backbone" in given:
             return None
-        small_and_grey = [each.is_small and not each.is_colour for each in describe_domains(self)]  # the sources first
+        small_and_grey = [
+            facts.is_small and not facts.is_colour for facts in describe_domains(self)
+        ]  # the sources first
         if all(small_and_grey[: len(self.source) or 1]):
             name, reason = "digits", "The sources are small and grey"
         elif any(small_and_grey):  # repainting a source that has textures of its own would hide its shapes

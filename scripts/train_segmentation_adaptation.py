@@ -132,7 +132,7 @@ def main(cfg: Settings) -> None:
 
     def discriminator_loss(micro: MicroBatch) -> Tensor:
         """-log D(T(source)) - log(1 - D(T(target))), halved. T.shared lets one pass serve both turns where it can."""
-        source, target = (D(what_d_sees(T.shared(each), cfg.method)) for each in (micro.source[0], micro.target))
+        source, target = (D(what_d_sees(T.shared(images), cfg.method)) for images in (micro.source[0], micro.target))
         return (softplus(-source).mean() + softplus(target).mean()) / 2
 
     def task_terms(micro: MicroBatch, counted_per_image: Tensor, step: Step) -> dict[str, Tensor]:

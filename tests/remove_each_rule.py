@@ -30,7 +30,7 @@ BREAKAGES = [
     ("4: a group starts from the state of the one before", "training/passes.py", "self.start.rewind(changes)", "pass", "test_any_network.py::test_the_run_is_plain_pytorch_on_a_copy_of_the_networks_for_each_group"),
     ("4: mixing goes unnoticed", "training/grouping.py", "suspects := trials.gaps(joint, alone)", "suspects := trials.gaps(alone, alone)", "test_any_network.py::test_every_way_to_mix_samples_is_noticed"),
     ("5: the other player is not frozen", "training/turns.py", "_require_grad(frozen, False)", "pass", layout("1x4")),
-    ("5: a turn thaws frozen parameters", "training/turns.py", "if each.requires_grad and each not in own", "if each not in own", "test_turns.py"),
+    ("5: a turn thaws frozen parameters", "training/turns.py", "if weight.requires_grad and weight not in own", "if weight not in own", "test_turns.py"),
     ("4: a new loss goes unchecked", "training/grouping.py", "self._does_something_new(real) or is_due", "is_due", "test_joining.py::test_a_loss_that_starts_between_two_powers_of_two_is_found_at_once"),
     ("6: sums stay on their process", "training/sums.py", "dist.all_reduce(total := torch.cat(list(flat.values())))", "total = torch.cat(list(flat.values()))", layout("2x1")),
     ("7: sources weigh the same", "losses.py", "weight * _widen(loss)", "sum(weights) / len(weights) * _widen(loss)", layout("1x1", "edited/in-process")),

@@ -22,6 +22,7 @@ from gan_common.training.context import current_context
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 DCGAN = ROOT / "scripts" / "train_dcgan.py"
+COPY = ROOT / "tests" / "copied_dcgan.py"  # a user's copy of the released script, for the tests that edit one
 
 TINY = "--architecture dcgan --width 4 --latent-dim 8 --batch-size 16 --norm-group 2 --steps 4 --log-every 1"
 QUIET = "--eval-every 0 --sample-every 0 --wandb disabled"

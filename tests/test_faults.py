@@ -16,6 +16,7 @@ import train_dcgan
 import train_domain_adaptation
 from support import (
     BIN,
+    COPY,
     DCGAN,
     QUIET,
     ROOT,
@@ -42,7 +43,7 @@ def flags(pictures):
 
 def edited(text, replacement):
     """A copy of train_dcgan.py with one edit."""
-    source = (ROOT / "tests" / "copied_dcgan.py").read_text()
+    source = COPY.read_text()
     assert source.count(text) == 1
     Path("mine.py").write_text(source.replace(text, replacement))
     return "mine.py"

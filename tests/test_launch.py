@@ -11,7 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from gan_common import UserError
 from gan_common.run import Run, RunSettings, accelerator_options
-from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, launch, metrics
+from support import BIN, COPY, DCGAN, QUIET, ROOT, TINY, complete, launch, metrics
 from toy import toy
 
 
@@ -41,7 +41,7 @@ def test_a_mistake_is_said_once_with_no_traceback_of_ours(flags, message):
 
 
 def test_processes_that_would_be_independent_copies_are_refused():
-    Path("mine.py").write_text(DCGAN.read_text().replace("Accelerator(**accelerator_options(cfg))", "Accelerator()"))
+    Path("mine.py").write_text(COPY.read_text().replace("Accelerator(**accelerator_options(cfg))", "Accelerator()"))
     output = launch("mine.py", f"{TINY} {QUIET}", processes=2, succeeds=False)
     # Old releases of Accelerate do connect them, and are refused for sending buffers.
     assert output.count("would train independent copies") + output.count("DDP would send buffers") == 1

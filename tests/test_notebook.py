@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from support import DCGAN, ROOT, config, difference, exported, metrics
+from support import COPY, ROOT, config, difference, exported, metrics
 from wandb_stand_in import records, wandb_runs
 
 SMALL = {"width": 4, "latent_dim": 8, "batch_size": 16, "norm_group": 2, "steps": 4, "sample_every": 2}
@@ -36,7 +36,7 @@ def kernel(tmp_path_factory):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    pasted = DCGAN.read_text().replace("Count = 3000", "Count = 1")
+    pasted = COPY.read_text().replace("Count = 3000", "Count = 1")
     pasted = pasted.replace(
         "    d_updates: Count", "    eval_every: int = 0\n    wandb: str = 'disabled'\n    d_updates: Count"
     )

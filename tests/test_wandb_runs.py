@@ -20,7 +20,7 @@ from gan_common.run import parse_settings
 from gan_common.run.wandb_log import can_resume_offline, run_name
 from gan_common.settings.fields import split_settings
 from gan_common.training.layout import Layout
-from support import BIN, DCGAN, QUIET, ROOT, TINY, complete, config, reset_accelerate, train
+from support import BIN, COPY, QUIET, ROOT, TINY, complete, config, reset_accelerate, train
 from toy import toy
 from wandb_stand_in import history, records, wandb_runs, wandb_server
 
@@ -157,7 +157,7 @@ def test_no_path_of_this_machine_is_sent_and_artifacts_wait_in_the_run_folder(pi
     sent, run = [], tmp_path / "my runs" / "first"
     script = Path("mine.py").resolve()
     pin = f"run.pin('mine', {{'{tmp_path}/a': ['{tmp_path}/b c'], 'note': 'from {tmp_path}/d, file://{tmp_path}/e'}})"
-    script.write_text(DCGAN.read_text().replace("    run.track(", f"    {pin}\n    run.track("))
+    script.write_text(COPY.read_text().replace("    run.track(", f"    {pin}\n    run.track("))
     for command in ("init", f"remote add origin {tmp_path}/origin"):
         complete(["git", *command.split()])
     train(train_dcgan, f"{TINY} {QUIET} --data {pictures} --steps 1 --output-dir before")

@@ -12,12 +12,12 @@ from gan_common._internal.private_names import tree_flatten
 
 
 def digest(*parts: object) -> str:
-    """Of values that JSON can hold."""
+    """A hash of values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def state_digest(state: Any) -> str:
-    """Of tensors, arrays and plain values, alone or in lists and dicts."""
+    """A hash of tensors, arrays and plain values, alone or in lists and dicts."""
     leaves, structure = tree_flatten(state)
     total = hashlib.sha256(repr(structure).encode())
     for leaf in leaves:

@@ -41,7 +41,7 @@ def score_text(value: float | None) -> str:
 def setting_text(name: str, value: object) -> str:
     """A setting in one short word, for the name of a run. Of a path it keeps the last part."""
     parts = value if isinstance(value, list | tuple) else [value]
-    words = [f"{each:g}" if isinstance(each, float) else PurePath(str(each)).name for each in parts]
+    words = [f"{part:g}" if isinstance(part, float) else PurePath(str(part)).name for part in parts]
     return f"{name}={','.join(words) or None}"
 
 

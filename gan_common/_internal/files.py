@@ -133,7 +133,7 @@ def set_aside(path: Path, *, as_a_copy: bool = False) -> None:
     places = (folder / (path.name if number == 1 else f"{path.stem}-{number}{path.suffix}") for number in count(1))
     with writing(folder):
         folder.mkdir(exist_ok=True)
-        place = next(each for each in places if not os.path.lexists(each))
+        place = next(place for place in places if not os.path.lexists(place))
         if as_a_copy:
             shutil.copy2(path, place)
         else:
@@ -155,7 +155,7 @@ def remove_partial_files(folder: Path, names: str) -> None:
 def refuse_inside_data(path: Path, data_paths: Iterable[Path], flag: str) -> None:
     """What is written there would be read as data next time. Links count, both into the data and out of it."""
     as_written = Path(os.path.abspath(path))  # noqa: PTH100 (it takes out `..`, and follows no link)
-    places = [each.resolve() for each in (path, *as_written.parents)]
+    places = [folder.resolve() for folder in (path, *as_written.parents)]
     for data in data_paths:
         if any(place.is_relative_to(data.resolve()) for place in places):
             raise UserError(

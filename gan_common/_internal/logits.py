@@ -16,8 +16,8 @@ _TAKING_LOGITS = re.compile("Softplus|LogSigmoid|BinaryCrossEntropyWithLogits")
 
 
 def require_logits(*outputs: Tensor) -> None:
-    for each in outputs:
-        _refuse_a_sigmoid(each.grad_fn)
+    for output in outputs:
+        _refuse_a_sigmoid(output.grad_fn)
 
 
 def require_logits_within(loss: Tensor) -> None:

@@ -124,7 +124,7 @@ def require_room_for_a_batch(size: int, sample_shape: Sequence[int] = (), device
     """`size` is a global batch, of which this process holds its share in float32."""
     require_memory(size * _BYTES_PER_SAMPLE, f"A batch of {size:,}", "Use a smaller --batch-size, for each source too.")
     share = 4 * size * math.prod(sample_shape) / int(os.environ.get("WORLD_SIZE", 1))
-    what = f"A batch of {size:,} samples of {' x '.join(f'{each:,}' for each in sample_shape)}"
+    what = f"A batch of {size:,} samples of {' x '.join(f'{side:,}' for side in sample_shape)}"
     require_memory(share, what, "Use a smaller --batch-size or --image-size, for each source too.", device)
 
 

@@ -42,8 +42,8 @@ def on_one_line(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """The same, but it keeps its lines and tabs. Names come from files, which must not control the terminal."""
-    return "".join(each if each in "\n\t" else on_one_line(each) for each in re.split(r"([\n\t])", text))
+    """As `on_one_line`, but lines and tabs stay. Names come from files, which must not control the terminal."""
+    return "".join(piece if piece in "\n\t" else on_one_line(piece) for piece in re.split(r"([\n\t])", text))
 
 
 def is_speaker() -> bool:

@@ -146,12 +146,12 @@ def process_group_store() -> torch.distributed.Store:
 
 
 def stop_workers(batches: Any) -> None:
-    """Of an iterator over a DataLoader."""
+    """It takes an iterator over a DataLoader."""
     batches._shutdown_workers()
 
 
 def worker_processes(batches: Any) -> list[Any]:
-    """Of an iterator over a DataLoader."""
+    """It takes an iterator over a DataLoader."""
     return list(batches._workers)
 
 

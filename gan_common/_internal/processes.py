@@ -71,7 +71,7 @@ def from_all(value: Result) -> list[Result]:
         return [value]
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
-    if reasons := [each for each in values if isinstance(each, GaveUp)]:
+    if reasons := [value for value in values if isinstance(value, GaveUp)]:
         raise max(reasons, key=lambda reason: reason.rank)
     return values
 

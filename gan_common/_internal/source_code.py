@@ -8,7 +8,7 @@ from gan_common._internal.digests import digest
 
 
 def code_hash(sources: Iterable[bytes]) -> str:
-    return digest(sorted({digest(_outline_of(each)) for each in sources}))[:12]
+    return digest(sorted({digest(_outline_of(source)) for source in sources}))[:12]
 
 
 def _outline_of(source: bytes) -> Any:
@@ -21,11 +21,11 @@ def _outline_of(source: bytes) -> Any:
 def _outline(node: Any) -> Any:
     """Unlike `ast.dump`, it leaves out empty fields, of which newer releases of Python have more."""
     if isinstance(node, list):
-        return [_outline(each) for each in node if not _does_nothing(each)]
+        return [_outline(child) for child in node if not _does_nothing(child)]
     if not isinstance(node, ast.AST):
         return repr(node)
-    parts = {name: _outline(each) for name, each in ast.iter_fields(node) if each is not None}
-    return [type(node).__name__, {name: each for name, each in parts.items() if each != []}]
+    parts = {name: _outline(child) for name, child in ast.iter_fields(node) if child is not None}
+    return [type(node).__name__, {name: part for name, part in parts.items() if part != []}]
 
 
 def _does_nothing(node: Any) -> bool:

@@ -168,7 +168,7 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         batch_size: The target's global batch, and that of any source that has none of its own.
     """
     readings, target_reading, test_reading = _readings(settings)
-    names = [each.name for each in readings]
+    names = [reading.name for reading in readings]
     sizes = _for_each(names, settings.source_image_sizes, image_size, "--source-image-sizes")
     batch_sizes = _for_each(names, settings.source_batch_sizes, batch_size, "--source-batch-sizes")
     weights = _for_each(names, settings.source_weights, 1.0, "--source-weights")
@@ -178,22 +178,24 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
     for size, batch in zip(sizes, batch_sizes, strict=True):
         require_room_for_a_batch(batch, (settings.channels or 1, size, size))
 
-    sets = [_load(each, size, min_classes=1) for each, size in zip(readings, sizes, strict=True)]
-    classes = distinct_classes(name for each in sets for name in _present_classes(each.data))
+    sets = [_load(reading, size, min_classes=1) for reading, size in zip(readings, sizes, strict=True)]
+    classes = distinct_classes(name for loaded in sets for name in _present_classes(loaded.data))
     if len(classes) < 2:
         raise UserError(f"The sources have only the class {classes[0]}, and a classifier needs two. Add another.")
     target_set = target_reading and _load(target_reading, image_size)
-    value_range = next((each.data.value_range for each in [target_set, *sets] if each and each.data.value_range), None)
+    value_range = next(
+        (loaded.data.value_range for loaded in [target_set, *sets] if loaded and loaded.data.value_range), None
+    )
     if test_reading:
         test_reading = test_reading._replace(settings=replace(test_reading.settings, value_range=value_range))
     test_set = test_reading and _load(test_reading, image_size, prefer_test=True)
     by_position = current_run().holds_out_by_position  # the release that did so took the channels from the sources
     deciding = sets if by_position else [*sets, *filter(None, [target_set, test_set])]
-    channels = max(each.data.channels for each in deciding)
-    if any(each.data.channels < channels for each in deciding):
+    channels = max(loaded.data.channels for loaded in deciding)
+    if any(loaded.data.channels < channels for loaded in deciding):
         say("Some domains are in colour, so the grey ones are read in colour too.")
 
-    sources = [_matched(each.with_channels(channels), classes, "") for each in sets]
+    sources = [_matched(loaded.with_channels(channels), classes, "") for loaded in sets]
     target = test = None
     if target_set:
         data = target_set.with_channels(channels)
@@ -221,10 +223,10 @@ def load_domains(settings: DomainSettings, image_size: int, batch_size: int) -> 
         held_out = [replace(part, rows=own) for part, (_, own) in zip(sources, rows, strict=True)]
         sources = [replace(part, rows=own) for part, (own, _) in zip(sources, rows, strict=True)]
     else:
-        contents = [each.contents for each in sets]
+        contents = [loaded.contents for loaded in sets]
         sources, held_out = _split_by_content(sources, contents, settings.source_holdout)
         if test_set:  # these were named as test images, so training gives way
-            sources = [_without(*each, test_set.contents) for each in zip(sources, contents, strict=True)]
+            sources = [_without(*pair, test_set.contents) for pair in zip(sources, contents, strict=True)]
             if target and target_set:
                 target = _without(target, target_set.contents, test_set.contents)
         if test and len(test.rows) and (scored := test_set or target_set):
@@ -335,10 +337,10 @@ def _matched(data: ImageSet, classes: list[str], origin: str) -> Part:
 def _split_by_content(sources: list[Part], contents: list[Contents], share: float) -> tuple[list[Part], list[Part]]:
     """What trains and what is held out, whatever the run's seed. A picture that one source holds out trains in none."""
     both = list(zip(sources, contents, strict=True))
-    held_out = [replace(part, rows=each.to_hold_out(share, _MOST_HELD_OUT)) for part, each in both]
+    held_out = [replace(part, rows=shown.to_hold_out(share, _MOST_HELD_OUT)) for part, shown in both]
     trained = []
     for part, own in both:
-        is_held_out = [own.are_in(each[other.rows]) for other, each in zip(held_out, contents, strict=True)]
+        is_held_out = [own.are_in(theirs[other.rows]) for other, theirs in zip(held_out, contents, strict=True)]
         trained.append(replace(part, rows=np.flatnonzero(~np.any(is_held_out, axis=0))))
         if not len(trained[-1].rows):
             raise UserError(

@@ -82,7 +82,7 @@ class AdaptationEvaluator(BaseEvaluator):
             index: self._answers(network, part) for index, part in enumerate(domains.held_out) if len(part.rows)
         }
         test = self._answers(network, domains.test) if domains.test else None
-        if any(each and (each.guesses < 0).any() for each in (*held_out.values(), test)):
+        if any(answers and (answers.guesses < 0).any() for answers in (*held_out.values(), test)):
             warn(f"At step {self.run.step_number} the classifier's outputs are not finite. Try a lower learning rate.")
             if test:
                 self.report("target_accuracy", math.nan, better=None)
@@ -90,7 +90,7 @@ class AdaptationEvaluator(BaseEvaluator):
                 self.report("source_accuracy", math.nan, better="higher")
             return
         if held_out:
-            self.log({f"source_{index}_accuracy": each.accuracy for index, each in held_out.items()})
+            self.log({f"source_{index}_accuracy": answers.accuracy for index, answers in held_out.items()})
             sources = _Answers(*np.concatenate(list(held_out.values()), axis=1))
             self.report("source_accuracy", sources.accuracy, better="higher", about=self._protocol(len(sources.labels)))
         if test:
@@ -144,27 +144,27 @@ class AdaptationEvaluator(BaseEvaluator):
     def _log_classes(self, domain: str, answers: _Answers) -> None:
         labels, guesses = answers
         if self.run.accelerator.is_main_process:
-            accuracies = {each: np.mean(guesses[labels == each] == each) for each in np.unique(labels)}
+            accuracies = {label: np.mean(guesses[labels == label] == label) for label in np.unique(labels)}
             self.log({f"{domain}_mean_class_accuracy": float(np.mean(list(accuracies.values())))})
             self._log_each_class(f"{domain}_class_accuracy", accuracies)
             self._log_confusion(domain, answers)
 
     def _log_confusion(self, domain: str, answers: _Answers) -> None:
-        """Where there are too many classes to draw, among those that take part in the most mistakes."""
+        """If there are too many classes to draw, it shows those that take part in the most mistakes."""
         classes, (labels, guesses) = self._domains.classes, answers
         wrong = labels != guesses
         mistakes = np.bincount(np.concatenate([labels[wrong], guesses[wrong]]), minlength=len(classes))
         shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_DRAWN])
-        counts = np.array([np.bincount(guesses[labels == each], minlength=len(classes))[shown] for each in shown])
+        counts = np.array([np.bincount(guesses[labels == label], minlength=len(classes))[shown] for label in shown])
         if len(shown) < len(classes):
             domain += f", among the {len(shown)} most confused of {len(classes):,} classes"
-        picture = confusion_picture(counts, [classes[each] for each in shown], domain)
+        picture = confusion_picture(counts, [classes[label] for label in shown], domain)
         self.show("confusion", picture, shows_data=False)
 
     def _log_each_class(self, key: str, values: dict[int, float]) -> None:
         classes = self._domains.classes
         if len(classes) <= _MOST_CLASS_KEYS:
-            self.log({f"{key}/{classes[index]}": each for index, each in values.items()})
+            self.log({f"{key}/{classes[index]}": value for index, value in values.items()})
 
     def _judge_without_labels(self, network: nn.Module, target: Part) -> None:
         sources = self._domains.sources
@@ -244,7 +244,7 @@ def class_ami(logits: Tensor, features: Tensor) -> float:
     from sklearn.metrics import adjusted_mutual_info_score
 
     guesses, points = logits.argmax(1), normalize(features.double())
-    centres = torch.stack([points[guesses == each].mean(0) for each in guesses.unique()])
+    centres = torch.stack([points[guesses == guess].mean(0) for guess in guesses.unique()])
     if len(centres) in (1, len(points)):  # any features agree with such predictions, so that shows nothing
         return 0.0
     with warnings.catch_warnings():

@@ -86,7 +86,7 @@ def _features(run: Run, backbone: nn.Module, weights: str, data: ImageSet) -> np
                 features = validate(run, data, backbone, rows=np.array(rows)).numpy()
                 if not np.isfinite(features).all():
                     raise UserError(f"The backbone's features of {data.source} are not finite. Use another --backbone.")
-                new = {keys[row]: each.tobytes() for row, each in zip(rows, features, strict=True)}
+                new = {keys[row]: vector.tobytes() for row, vector in zip(rows, features, strict=True)}
                 if uses_cache:
                     on_main(partial(remember, new))
                 known |= new

@@ -80,7 +80,7 @@ def _run_the_base(scratch: Path, script: Path, flags: Sequence[str], steps: int)
         raise UserError(
             f"{script} made {steps} step(s). The check needs 2 or more, from run.steps() or players.batches()."
         )
-    skipped = max([0, *(int(each) for path, each in state_after(base, steps).items() if path[1:] == ("skipped",))])
+    skipped = max([0, *(int(count) for path, count in state_after(base, steps).items() if path[1:] == ("skipped",))])
     if base.notes()["precision"] == "fp16" and skipped >= steps:
         raise UserError(f"In fp16, {script} is still looking for its loss scale after {steps} steps. Pass --steps 20.")
     if base.notes()["precision"] != "fp16" and skipped:

@@ -48,7 +48,7 @@ def compare(base: Trial, trial: Trial, resumed_after: int = 0) -> Comparison:
     tolerance = _tolerance(base)
     steps = [1] if first_gradients_only else range(resumed_after + 1, last + 1)
     for step in steps:
-        expected, actual = (state_after(each, step, with_exports=step == last) for each in (base, trial))
+        expected, actual = (state_after(launch, step, with_exports=step == last) for launch in (base, trial))
         gaps = {path: gap for path, gap in _gaps(expected, actual).items() if _counts(path, first_gradients_only)}
         result.largest = max([result.largest, *gaps.values()])
         differing = [path for path, gap in gaps.items() if gap > tolerance]
@@ -67,8 +67,8 @@ def state_after(trial: Trial, step: int, *, with_exports: bool = False) -> dict[
         for file in trial.run_folder.glob("export/**/model.safetensors"):
             owner = file.parent.relative_to(trial.run_folder).as_posix()
             if "/best" not in owner:
-                values |= {(owner, name): each.double() for name, each in load_file(file).items()}
-    return {path: each for path, each in values.items() if each.numel() and path[1:2] != ("signatures",)}
+                values |= {(owner, name): tensor.double() for name, tensor in load_file(file).items()}
+    return {path: value for path, value in values.items() if value.numel() and path[1:2] != ("signatures",)}
 
 
 def _tolerance(base: Trial) -> float:
@@ -88,8 +88,8 @@ def _numbers(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     elif isinstance(value, list | tuple):
         yield from _numbers(dict(enumerate(value)), path)
     elif isinstance(value, dict):
-        for key, each in value.items():
-            yield from _numbers(each, (*path, str(key)))
+        for key, inner in value.items():
+            yield from _numbers(inner, (*path, str(key)))
 
 
 def _gaps(expected: dict[Path, Tensor], actual: dict[Path, Tensor]) -> dict[Path, float]:
@@ -140,7 +140,7 @@ def _not_reached(base: Trial) -> list[str]:
             f"{some_of(idle)} never took a turn. Pass more --steps before the script's name, or the flags that bring "
             "that about sooner."
         )
-    if rare := [each for each in notes["intervals"] if each > steps]:
+    if rare := [interval for interval in notes["intervals"] if interval > steps]:
         intervals = " or ".join(map(str, rare))
         gaps.append(f"work that is done every {intervals} steps. Pass --steps {rare[-1]}, or shorter intervals.")
     return gaps

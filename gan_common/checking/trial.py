@@ -68,7 +68,7 @@ class Trial:
             while waiting:
                 if not (ended := multiprocessing.connection.wait(list(waiting), seconds)):
                     return f"nothing: it hung for {seconds:.0f} s. Every process must make the same collective calls."
-                rank = min(waiting[each] for each in ended)
+                rank = min(waiting[future] for future in ended)
                 ranks[rank].join()
                 if ranks[rank].exitcode:
                     return "\n".join(

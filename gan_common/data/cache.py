@@ -141,8 +141,10 @@ def _read_entry(folder: Path, identity: str) -> Entry | None:
 
 
 def _converters(form: Form) -> list[Converter]:
-    """For the images or inputs, and for the outputs."""
-    return [Converter(each, form.is_for_comparing, form.label_map, form.channels == 4) for each in form.value_ranges]
+    """One converter for the images or inputs, and one for the outputs of pairs."""
+    return [
+        Converter(limits, form.is_for_comparing, form.label_map, form.channels == 4) for limits in form.value_ranges
+    ]
 
 
 def _render(source: Source, form: Form, converters: list[Converter], item: Item) -> np.ndarray:
@@ -191,11 +193,15 @@ def _build(folder: Path, identity: str, source: Source, form: Form, max_unreadab
         with (folder / "embeddings").open("wb") as embeddings:
             render = partial(_render, source, form, converters)
             decoded = decode(listing, render, folder, form.size, max_unreadable, keep)
-        if any(each.measured() for each in converters):  # only now is the range known
-            form = replace(form, value_ranges=tuple(each.value_range or each.measured() for each in converters))
+        if any(converter.measured() for converter in converters):  # only now is the range known
+            form = replace(
+                form, value_ranges=tuple(converter.value_range or converter.measured() for converter in converters)
+            )
             return _build(folder, identity, source, form, max_unreadable)
         conversions = converters[0].notes() + [f"of the outputs, {note}" for note in converters[1].notes()]
-        if form.channels is None and any(each.has_lost_a_channel() for each in converters):  # no model has fixed them
+        if form.channels is None and any(
+            converter.has_lost_a_channel() for converter in converters
+        ):  # no model has fixed them
             conversions.append("--channels 4 keeps transparency, or one band after RGB")
         proportions = np.array(converters[0].proportions or [1.0])
         if not source.join and (cut := _share_cut(proportions, form).mean()) >= 0.01:
@@ -240,7 +246,7 @@ def _number_the_labels(listing: Listing, labels: list[str | None], encoding: str
 
 
 def _caption_of(item: Item) -> str:
-    """Of a list of captions, the first."""
+    """If the cell has a list of captions, the first is taken."""
     cell = item.condition.tolist() if isinstance(item.condition, np.ndarray) else item.condition
     cell = cell[0] if isinstance(cell, list) and cell else cell
     if not isinstance(cell, str) or not cell.strip():

@@ -108,7 +108,7 @@ class Contents:
 
 
 def thumbnails_of(source: Source, parts: int = 1) -> tuple[np.ndarray, list[str]]:
-    """Of all the images that can be read, with their names. `parts` is 2 for pairs."""
+    """Thumbnails of all the images that can be read, and their names. `parts` is 2 for pairs."""
     form = Form((THUMBNAIL_SIDE, parts * THUMBNAIL_SIDE), 3, is_for_comparing=True)
     thumbnails, _, entry = cached_images(source, form, max_unreadable=1)
     return thumbnails, entry.names
@@ -142,7 +142,7 @@ def can_be_scored(name: str, test: Contents, sources: Sequence[Contents]) -> np.
 
 
 def _are_small(gaps: np.ndarray, most_on_average: float) -> np.ndarray:
-    """For each row of differences between two thumbnails."""
+    """Whether each row of differences between two thumbnails is small enough for them to be one picture."""
     return (
         (np.abs(gaps).max(1) <= _MOST_LEVELS_IN_A_PIXEL)
         & (np.abs(gaps.mean(1)) <= _MOST_LEVELS_IN_THE_MEAN)
@@ -152,7 +152,7 @@ def _are_small(gaps: np.ndarray, most_on_average: float) -> np.ndarray:
 
 
 def _hashes(pictures: np.ndarray) -> np.ndarray:
-    digests = b"".join(hashlib.sha256(each.tobytes()).digest()[:8] for each in np.asarray(pictures))
+    digests = b"".join(hashlib.sha256(picture.tobytes()).digest()[:8] for picture in np.asarray(pictures))
     return np.frombuffer(digests, "<u8")
 
 
@@ -166,14 +166,14 @@ def _unless_common(halves: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def _means(greys: np.ndarray, parts: int) -> np.ndarray:
-    """Of each picture's horizontal bands."""
+    """The means of each picture's horizontal bands."""
     return greys.reshape(len(greys), parts, greys.shape[1] // parts).mean(2)
 
 
 def rows_with_names(source: str, wanted: list[str], names: list[str]) -> list[int]:
     """Both are in the source's order, and `wanted` may lack some. Rows of a table may share a name."""
     remaining = enumerate(names)
-    rows = [next((row for row, each in remaining if each == name), -1) for name in wanted]
+    rows = [next((row for row, found in remaining if found == name), -1) for name in wanted]
     if -1 in rows:
         raise UserError(f"{source} changed while it was being read. Run the command again.")
     return rows

@@ -57,7 +57,7 @@ class ImageSet:
         """What identifies this data. A run that tracks it continues only on data with the same description."""
         arrays = {"labels": self.labels, "embeddings": self.embeddings, TRAINING_ROWS: self.training_rows}
         digests = {
-            name: hashlib.sha256(each.data).hexdigest()[:32] for name, each in arrays.items() if each is not None
+            name: hashlib.sha256(array.data).hexdigest()[:32] for name, array in arrays.items() if array is not None
         }
         if self.captions:
             digests["captions"] = digest(self.captions)

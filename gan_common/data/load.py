@@ -160,7 +160,7 @@ def decode_source(
         raise UserError(
             f"Images of {size[0]:,} x {size[1]:,} are past the limit of {MAX_PIXELS:,} pixels. Ask for a smaller size."
         )
-    ranges = tuple(checked_range(settings.value_range or each) for each in like)
+    ranges = tuple(checked_range(settings.value_range or usual) for usual in like)
     form = Form(size, settings.channels, ranges, label_map=label_map, stretch=stretch)
     images, embeddings, entry = cached_images(found, form, settings.max_unreadable)
     require_readable(entry.unreadable, len(images) + len(entry.unreadable), settings.max_unreadable)

@@ -48,7 +48,7 @@ def dataset_stream(
     loaders: dict[Draw, Iterator[Any]] = {}  # by the draw that each will give next
 
     def stream(draw: Draw) -> Any:
-        for skipped in [each for each in loaders if each.step < draw.step]:
+        for skipped in [due for due in loaders if due.step < draw.step]:
             del loaders[skipped]
         size, loader = batch_size or draw.batch_size, loaders.pop(draw, None)
         if loader is None:

@@ -113,7 +113,7 @@ class _Rows:
         if self._reader is None:
             indices = draw.to_device(self._indices(draw))
             return [tensor.index_select(0, indices) for tensor in self._resident or []]
-        self._ahead = {each: rows for each, rows in self._ahead.items() if each.step >= draw.step}
+        self._ahead = {due: rows for due, rows in self._ahead.items() if due.step >= draw.step}
         for coming in (replace(draw, step=draw.step + ahead) for ahead in range(_STEPS_AHEAD + 1)):
             if coming not in self._ahead:
                 self._ahead[coming] = self._reader.submit(self._read, coming)

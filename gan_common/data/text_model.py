@@ -52,7 +52,7 @@ class TextModel:
         return self._model.encode(list(texts), show_progress_bar=False).astype(np.float32)
 
     def embed_once(self, captions: Sequence[str]) -> np.ndarray:
-        """The same, kept in the cache and mapped from there. One process computes it while the others wait.
+        """As `embed`, but kept in the cache and mapped from there. One process computes it while the others wait.
 
         Args:
             captions: Those of a whole dataset.

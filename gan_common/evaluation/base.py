@@ -111,4 +111,4 @@ class BaseEvaluator:
         Args:
             values: By key.
         """
-        self.run.log({f"eval/{self._prefix}{key}": each for key, each in values.items()})
+        self.run.log({f"eval/{self._prefix}{key}": value for key, value in values.items()})

@@ -13,7 +13,7 @@ from gan_common.data import ImageSet, matching_name
 from gan_common.evaluation.pictures import picture_grid
 from gan_common.evaluation.plots import font_file, legible_names
 from gan_common.evaluation.validation import fixed_subset
-from gan_common.models.probe import fit_ridge
+from gan_common.models import fit_ridge
 from gan_common.training import keyed_rng
 
 _COLUMNS = 8
@@ -37,9 +37,9 @@ def conditional_grid(
     candidates = np.arange(len(data)) if by_class else fixed_subset(len(data), 1000)
     distinct = candidates[np.unique(conditions[candidates], axis=0, return_index=True)[1]]
     rows = distinct[:_MOST_CLASSES] if by_class else np.sort(distinct)[:_EMBEDDING_ROWS]
-    noise = [each[:_COLUMNS].cpu() for each in noise]
+    noise = [tensor[:_COLUMNS].cpu() for tensor in noise]
     inputs = [
-        [*(each[column] for each in noise), np.array(conditions[row])] for row in rows for column in range(_COLUMNS)
+        [*(tensor[column] for tensor in noise), np.array(conditions[row])] for row in rows for column in range(_COLUMNS)
     ]
     generated = make_images(inputs).float().unflatten(0, (len(rows), _COLUMNS))
     if not by_class:

@@ -92,7 +92,7 @@ def _inception(file: str | None, device: torch.device) -> Extractor:
 
     def features(pixels: Tensor) -> Tensor:
         pieces = pixels.split(_INCEPTION_ROWS_ON_A_CPU) if device.type == "cpu" else [pixels]
-        return torch.cat([network(each)[0] for each in pieces])
+        return torch.cat([network(piece)[0] for piece in pieces])
 
     return Extractor("inception", "eval/fid", resizing, _digest(network), features, head)
 

@@ -161,7 +161,7 @@ class FrechetScore:
         """A distance alone does not tell bad images from a few good ones."""
         found = precision_and_recall(result.features, result.real_features, self._real.device)
         found["variety"] = variety(result.features, result.real_features)
-        self._run.log({f"eval/{self._prefix}{key}": each for key, each in found.items()})
+        self._run.log({f"eval/{self._prefix}{key}": value for key, value in found.items()})
         if found["variety"] < _COLLAPSED:
             say(
                 f"At step {self._run.step_number} the samples are nearly all alike, with {found['variety']:.0%} of the "
@@ -275,7 +275,7 @@ def _judge_range(generated: Images, real_pixels: Tensor) -> None:
 
 def _compare_sizes(scored: Images, real: Images) -> None:
     if scored.size != real.size:
-        sizes = [f"{each.size[1]} x {each.size[0]}" for each in (scored, real)]
+        sizes = [f"{images.size[1]} x {images.size[0]}" for images in (scored, real)]
         warn(
             f"Images of {sizes[0]} are scored against images of {sizes[1]}. The distance measures the difference in "
             "size too, so bring both to one size first.",

@@ -35,14 +35,14 @@ def feature_distance(first: Tensor, second: Tensor) -> float:
 
     dtype = torch.promote_types(first.dtype, second.dtype)
     with waiting("Taking the Frechet distance"), scoring_threads():
-        statistics = [fid_features_to_statistics(each.to(dtype)) for each in (first, second)]
-        if not all(np.isfinite(each["sigma"]).all() for each in statistics):
+        statistics = [fid_features_to_statistics(features.to(dtype)) for features in (first, second)]
+        if not all(np.isfinite(moments["sigma"]).all() for moments in statistics):
             return math.nan
         return fid_statistics_to_metric(*statistics, verbose=False)[KEY_METRIC_FID]
 
 
 def precision_and_recall(generated: Tensor, real: Tensor, device: torch.device) -> dict[str, float]:
-    """Of Kynkaanniemi et al. 2019, by torch-fidelity. Empty if either side has too few images to have neighbours."""
+    """As in Kynkaanniemi et al. 2019, by torch-fidelity. It is empty if either side has too few images."""
     from torch_fidelity.metric_prc import prc_features_to_metric
 
     if min(len(generated), len(real)) <= _NEIGHBOURS:
@@ -96,13 +96,13 @@ def check_copying(features: Tensor, real_features: Tensor) -> dict[str, float]:
         features: N x D, of the generated images, on the CPU. Up to 2,000 are used.
         real_features: M x D, of the training images. Up to 2,000 are used.
     """
-    generated, real = (each[fixed_subset(len(each), _MOST)].double() for each in (features, real_features))
+    generated, real = (rows[fixed_subset(len(rows), _MOST)].double() for rows in (features, real_features))
     between = torch.cdist(real, real)
     is_distinct = ~(between <= _DUPLICATE * between.mean()).tril(-1).any(1)  # a duplicate would hide its copies
     real, between = real[is_distinct], between[is_distinct][:, is_distinct].fill_diagonal_(math.inf)
     if len(real) < _FEWEST_REAL or not (generated.isfinite().all() and real.isfinite().all()):
         return {}
-    (gaps, second_gaps), (neighbours, _) = (each.T for each in between.topk(2, largest=False))
+    (gaps, second_gaps), (neighbours, _) = (tensor.T for tensor in between.topk(2, largest=False))
     distances, originals = torch.cdist(generated, real).min(1)
     ratios = distances / gaps[originals]
     is_mutual = neighbours[neighbours] == torch.arange(len(real))  # then holding one out widens the other's gap

@@ -104,7 +104,7 @@ def legible_names(classes: Sequence[str]) -> list[str]:
     shown = [_shortened(name, shared) for name in names]
     counts = Counter(shown)
     return [
-        name if counts[name] == 1 and all(font.get_char_index(ord(each)) for each in name) else f"{index}: {name}"
+        name if counts[name] == 1 and all(font.get_char_index(ord(letter)) for letter in name) else f"{index}: {name}"
         for index, name in enumerate(shown)
     ]
 

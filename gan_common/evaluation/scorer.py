@@ -58,7 +58,7 @@ class Images:
         """Refuse floats that are in another range than [-1, 1], going by the first chunk."""
         if isinstance(self.items, ImageSet) or not (images := self._first_images()).is_floating_point():
             return
-        low, high = (float(each) for each in images.aminmax())
+        low, high = (float(limit) for limit in images.aminmax())
         problem = f"Images to score must be uint8 or in [-1, 1], and these run from {low:.2f} to {high:.2f}."
         if max(-low, high) > _BEYOND_THE_RANGE:
             raise UserError(f"{problem} Undo their normalisation in a function, and pass it as through=.")
@@ -95,7 +95,7 @@ class Images:
             count(len(images) * sharing.accelerator.num_processes)
             if not images.is_floating_point():
                 return features
-            low, high = (float(each) for each in images.aminmax())
+            low, high = (float(limit) for limit in images.aminmax())
             self.low, self.high = min(self.low, low), max(self.high, high)
             # Converting to pixels hides a NaN, which must not get a score.
             return features.where(images.isfinite().flatten(1).all(1, keepdim=True), math.nan)
@@ -106,7 +106,7 @@ class Images:
     def _images(self, chunk: Any) -> Tensor:
         images: Any = self.through(chunk) if self.through else chunk
         if isinstance(images, Mapping):
-            found = [each for each in images.values() if isinstance(each, Tensor) and each.ndim == 4]
+            found = [value for value in images.values() if isinstance(value, Tensor) and value.ndim == 4]
             images = found[0] if len(found) == 1 else images
         elif isinstance(images, list | tuple):
             images = images[0]
@@ -142,7 +142,7 @@ class Scorer:
     _real_features: Tensor | None = None
 
     def features(self, scored: Images, sharing: Sharing) -> tuple[Tensor, Tensor]:
-        """Of the scored images and of the real ones, on the main process."""
+        """The main process gets the features of the scored images and of the real ones."""
         if self._real_features is None:
             self._real_features = self.real.features(sharing, self.extractor)
         return scored.features(sharing, self.extractor), self._real_features

@@ -105,10 +105,10 @@ def shared_rows(sharing: Sharing, chunks: Chunks, compute: Callable[[Any], Any],
             computed = in_pieces(compute, chunks.read(start), rows, sharing.most_rows, ("chunk", start))
         results, structure = tree_flatten(computed)
         # They travel as objects, because NCCL's own gather takes only some types, and only from the device.
-        from_each = from_all([_on_the_cpu(each, rows) for each in results])[: len(starts) - round_start]
-        gathered = [torch.cat(parts) for parts in zip(*from_each, strict=True)]
+        by_process = from_all([_on_the_cpu(result, rows) for result in results])[: len(starts) - round_start]
+        gathered = [torch.cat(parts) for parts in zip(*by_process, strict=True)]
         kept = chunks.count if on_all or accelerator.is_main_process else 0
-        joined = joined or [torch.empty(kept, *each.shape[1:], dtype=each.dtype) for each in gathered]
+        joined = joined or [torch.empty(kept, *tensor.shape[1:], dtype=tensor.dtype) for tensor in gathered]
         if kept:
             for whole, part in zip(joined, gathered, strict=True):
                 whole[starts[round_start] :][: len(part)] = part
@@ -180,7 +180,7 @@ class FixedInputs:
         purpose: str = "samples",
     ) -> None:
         noises = [noise] if callable(noise) else noise
-        self._streams = {f"noise/{index}" if index else "noise": each for index, each in enumerate(noises)}
+        self._streams = {f"noise/{index}" if index else "noise": stream for index, stream in enumerate(noises)}
         if conditions is not None:
             self._streams["condition"] = array_stream(conditions)
         self._count, self._seed, self._device, self._purpose = count, seed, device, purpose

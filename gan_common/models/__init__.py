@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gan_common.models.build import NetworkSettings, build_networks
     from gan_common.models.classifier import Backbone, Classifier, ClassifierTop, DomainDiscriminator
     from gan_common.models.dcgan import DCGANDiscriminator, DCGANGenerator
-    from gan_common.models.probe import probe_scores
+    from gan_common.models.probe import fit_ridge, probe_scores
     from gan_common.models.projected import ProjectedDiscriminator, SkipGenerator
     from gan_common.models.r3gan import R3GANDiscriminator, R3GANGenerator
     from gan_common.models.segmenter import MapDiscriminator, Segmenter, ToneCurves, likeliest_classes
@@ -49,6 +49,7 @@ __all__ = [
     "ToneCurves",
     "UNet",
     "build_networks",
+    "fit_ridge",
     "likeliest_classes",
     "probe_scores",
 ]

@@ -138,7 +138,7 @@ class TimmFeatures(PretrainedFeatures):
             ) from error
         name = repository.removeprefix("timm/")
         if name not in timm.list_pretrained():
-            similar = ", ".join(f"timm/{each}" for each in timm.list_pretrained(f"{name.partition('.')[0]}*")[:5])
+            similar = ", ".join(f"timm/{other}" for other in timm.list_pretrained(f"{name.partition('.')[0]}*")[:5])
             advice = f"Did you mean one of {similar}?" if similar else "timm.list_pretrained() lists the names."
             raise UserError(f"timm has no pretrained model called {name!r}. {advice}")
         config: Any = timm.get_pretrained_cfg(name)
@@ -176,7 +176,7 @@ class ResNetFeatures(PretrainedFeatures):
     def load_pretrained(self, alternative: str) -> Tensor:
         """Returns the matrix that would turn the features into ImageNet's logits."""
         weights = load_file(fetch_weights(self._repository, alternative))
-        self.resnet.load_state_dict({key: each for key, each in weights.items() if not key.startswith("fc.")})
+        self.resnet.load_state_dict({key: weight for key, weight in weights.items() if not key.startswith("fc.")})
         return weights["fc.weight"]
 
 
@@ -192,7 +192,7 @@ class ResNetStages(nn.Module):
     """
 
     CHANNELS = (64, 128, 256)
-    """Of the three feature maps."""
+    """The number of channels in each of the three feature maps."""
 
     mean: Tensor
     std: Tensor

@@ -54,7 +54,7 @@ class NetworkSettings:
 
     @property
     def height_and_width(self) -> tuple[int, int]:
-        """Of the images, however `image_size` was given."""
+        """The images' height and width, however `image_size` was given."""
         size = self.image_size
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 

@@ -27,7 +27,14 @@ def probe_scores(
 def fit_ridge(
     features: np.ndarray, targets: np.ndarray, penalty: float, weights: np.ndarray | None = None
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Ridge regression with an intercept, as a function of new features. Its closed form depends on no seed."""
+    """Ridge regression with an intercept, as a function of new features. Its closed form depends on no seed.
+
+    Args:
+        features: N x D, in float64.
+        targets: N x K, such as one-hot labels.
+        penalty: The weight of the coefficients' sum of squares.
+        weights: The weight of each of the N. By default 1.
+    """
     weights = np.ones(len(features)) if weights is None else weights
     centre, prior = (np.average(values, 0, weights) for values in (features, targets))
     weighted = (features - centre).T * weights

@@ -75,7 +75,7 @@ class SkipGenerator(Rebuildable):
             else nn.Conv2d(wide, narrow, 3, padding=1, bias=norm == "none")
             for wide, narrow in pairwise(widths)
         )
-        self.norms = nn.ModuleList(normalisation(norm, each) for each in widths)
+        self.norms = nn.ModuleList(normalisation(norm, size) for size in widths)
         self.grains = nn.ModuleDict(
             {
                 str(scale): _Grain(latent_dim, widths[scale], size, strength=0.5**scale)
@@ -83,8 +83,8 @@ class SkipGenerator(Rebuildable):
                 if scale > 0 and min(size) <= _FINEST_GRAIN
             }
         )
-        self.modulations = nn.ParameterList(torch.zeros(2 * each, style_size) for each in widths)
-        self.to_image = nn.ModuleList(nn.Conv2d(each, channels, 1) for each in widths)
+        self.modulations = nn.ParameterList(torch.zeros(2 * size, style_size) for size in widths)
+        self.to_image = nn.ModuleList(nn.Conv2d(size, channels, 1) for size in widths)
         if spectral_norm:
             add_spectral_norm(self.convolutions)
 
@@ -186,21 +186,24 @@ class ProjectedDiscriminator(Discriminator):
             images: N x C x H x W, in [-1, 1].
         """
         factors = [4, self._thumbnail_factor] if self._thumbnail_factor else [4]
-        return [*self.backbone(images), *(_PIXEL_GAIN * F.avg_pool2d(images, each, ceil_mode=True) for each in factors)]
+        return [
+            *self.backbone(images),
+            *(_PIXEL_GAIN * F.avg_pool2d(images, factor, ceil_mode=True) for factor in factors),
+        ]
 
     def forward(
         self, images: Tensor | list[Tensor], condition: Tensor | None = None, *, with_features: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         views = self.project(images) if isinstance(images, Tensor) else images
         features = [head(view) for head, view in zip(self.heads, views, strict=True)]
-        logits = [to_logits(each)[:, 0] for to_logits, each in zip(self.to_logits, features, strict=True)]
+        logits = [to_logits(maps)[:, 0] for to_logits, maps in zip(self.to_logits, features, strict=True)]
         if (code := encode(self.condition, condition)) is not None:
             codes = code[:, :, None, None].chunk(len(features), 1)
-            logits = [logit + (part * each).sum(1) for logit, part, each in zip(logits, codes, features, strict=True)]
+            logits = [logit + (part * maps).sum(1) for logit, part, maps in zip(logits, codes, features, strict=True)]
         # The thumbnail's one logit stands for every patch, so that all heads weigh the same.
         patch_logits = torch.stack(torch.broadcast_tensors(*logits), 1).flatten(1)
         if with_features:
-            return patch_logits, torch.cat([each.mean((2, 3)) for each in features], 1)
+            return patch_logits, torch.cat([maps.mean((2, 3)) for maps in features], 1)
         return patch_logits
 
 

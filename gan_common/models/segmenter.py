@@ -128,11 +128,11 @@ def likeliest_classes(logits: Tensor, size: Sequence[int]) -> Tensor:
 class _Pyramid(nn.Module):
     def __init__(self, inputs: Sequence[int], width: int, classes: int) -> None:
         super().__init__()
-        self.sides = nn.ModuleList(_block(each, width, kernel=1) for each in inputs)
+        self.sides = nn.ModuleList(_block(channels, width, kernel=1) for channels in inputs)
         self.head = nn.Sequential(_block(width, width), nn.Conv2d(width, classes, 1))
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        fine, middle, coarse = (side(each) for side, each in zip(self.sides, maps, strict=True))
+        fine, middle, coarse = (side(stage) for side, stage in zip(self.sides, maps, strict=True))
         middle = middle + _resized(coarse, middle.shape[2:])
         return self.head(fine + _resized(middle, fine.shape[2:]))
 

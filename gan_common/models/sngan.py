@@ -105,7 +105,7 @@ class SNGANDiscriminator(Discriminator):
 class _Up(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: Norm, conditional: bool) -> None:
         super().__init__()
-        self.norms = nn.ModuleList(normalisation(norm, each) for each in (inputs, outputs))
+        self.norms = nn.ModuleList(normalisation(norm, channels) for channels in (inputs, outputs))
         self.modulations = nn.ModuleList([Modulation(inputs), Modulation(outputs)] if conditional else None)
         # BatchNorm would cancel these biases, and Adam would then move them by their gradients' rounding errors.
         bias = norm != "batch"

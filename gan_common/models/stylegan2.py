@@ -130,7 +130,7 @@ class StyleGAN2Generator(_KnowsOtherCode, Rebuildable):
         if code is None:
             return self._map(many, None).mean(0)
         distinct, rows = code.unique(dim=0, return_inverse=True)
-        return torch.stack([self._map(many, each).mean(0) for each in distinct])[rows]
+        return torch.stack([self._map(many, row).mean(0) for row in distinct])[rows]
 
 
 class StyleGAN2Discriminator(_KnowsOtherCode, Discriminator):
@@ -294,7 +294,7 @@ class _ToImage(nn.Module):
 
 
 class _Convolution(nn.Module):
-    """With a bias and the activation. Its output is multiplied by `scale`."""
+    """A convolution with a bias and the activation. Its output is multiplied by `scale`."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int, clamp: float, halves: bool = False, scale: float = 1.0

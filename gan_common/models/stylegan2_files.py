@@ -36,8 +36,8 @@ def from_other_code(tensors: Tensors) -> tuple[Tensors, dict[str, Any]] | None:
         prefixes = {name: _prefixes(tensors, marker) for name, (marker, _) in layout.items()}
         for name, (_, convert) in layout.items():
             if prefixes[name]:
-                prefix = max(prefixes[name], key=lambda each: "ema" in each.lower())
-                found |= {f"{name}.{key}": each for key, each in _converted(tensors, prefix, name, convert).items()}
+                prefix = max(prefixes[name], key=lambda path: "ema" in path.lower())
+                found |= {f"{name}.{key}": tensor for key, tensor in _converted(tensors, prefix, name, convert).items()}
         if not found:
             continue
         others = [key for key in tensors if key.endswith("weight") and not key.startswith(tuple(prefixes["D"]))]
@@ -58,7 +58,7 @@ def reaches_the_clamp(tensors: Tensors, sizes: dict[str, Any]) -> bool:
     """Whether NVIDIA's clamp changes a few images, or D's logits for them. The tensors have our names."""
     shape = {name: sizes[name] for name in ("image_size", "channels", "width", "max_width")}
     styles = {name: sizes[name] for name in ("latent_dim", "style_dim", "mapping_layers")}
-    weights = {key: each for key, each in tensors.items() if ".condition." not in key}
+    weights = {key: tensor for key, tensor in tensors.items() if ".condition." not in key}
     outputs = []
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for clamp in (0.0, NVIDIAS_CLAMP):
@@ -97,10 +97,10 @@ def sizes_of(tensors: Tensors) -> dict[str, Any] | None:
 
 def _converted(tensors: Tensors, prefix: str, name: str, convert: Callable[[Tensors], Tensors]) -> Tensors:
     """Every weight must be used, or the network would compute something else than the file's did."""
-    unused = {key: each.float() for key, each in _under(prefix, tensors).items()}
+    unused = {key: tensor.float() for key, tensor in _under(prefix, tensors).items()}
     try:
         converted = convert(unused)
-        left = [key for key, each in unused.items() if not _is_our_filter(key, each)]
+        left = [key for key, tensor in unused.items() if not _is_our_filter(key, tensor)]
         problem = f"it also has {some_of(left, 3)}" if left else ""
     except KeyError as error:
         problem = f"it lacks {error.args[0]}"
@@ -222,7 +222,7 @@ def _numbers(pattern: str, tensors: Tensors) -> list[int]:
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
 # For each network: a key that tells it, and the function that converts it.

@@ -198,5 +198,5 @@ def _initialise(layer: nn.Module) -> None:
 
 
 def _normalised(convolution: nn.Conv2d | nn.ConvTranspose2d, activation: nn.Module) -> nn.Sequential:
-    """With instance norm, which looks at one image, so that a batch can be split anywhere."""
+    """It uses instance norm, which looks at one image, so a batch can be split anywhere."""
     return nn.Sequential(convolution, GroupNorm(convolution.out_channels, convolution.out_channels), activation)

@@ -36,7 +36,7 @@ def require_possible_networks(settings: RunSettings, accelerator: Accelerator, b
         if "overflow" not in str(error).lower():
             raise
         raise UserError(f"The networks would be too large for any machine. {fix}") from error
-    weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False))
+    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters(recurse=False))
     require_memory(_BYTES_PER_WEIGHT * weights, f"Training networks of {weights:,} weights", fix, accelerator.device)
     has_groups = any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
     group = settings.norm_group if has_groups else 1
@@ -85,7 +85,7 @@ def _shares(settings: RunSettings, accelerator: Accelerator) -> int:
 
 def group_size_for(batch_size: int, norm_group: int, least: int) -> int:
     """`norm_group`, or the nearest smaller number that divides the batch. It is a multiple of `least`."""
-    sizes = [each for each in divisors(batch_size) if each % least == 0 and each <= norm_group] or [least]
+    sizes = [size for size in divisors(batch_size) if size % least == 0 and size <= norm_group] or [least]
     # Of a batch of 12, minibatch standard deviation takes groups of 4 and fails on groups of 6.
     return norm_group // 2 if norm_group not in sizes and norm_group / 2 in sizes else sizes[-1]
 

@@ -32,7 +32,7 @@ def versions() -> dict[str, str]:
 
 
 def git_commit(script: Path) -> str | None:
-    """Of the repository that the script is in, with -dirty if tracked files have changed."""
+    """The commit of the repository that the script is in, with -dirty if tracked files have changed."""
     command = ["git", "-C", str(script.parent), "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
@@ -86,12 +86,14 @@ def other_code(settings: object) -> list[bytes]:
 
 
 def _cells() -> list[bytes]:
-    """Those that define the notebook's functions and classes, and the one that is running."""
+    """The cells that define the notebook's functions and classes, and the one that is running."""
     names = vars(sys.modules["__main__"])
-    classes = [each for each in names.values() if inspect.isclass(each) and each.__module__ == "__main__"]
-    defined = [*names.values(), *(member for each in classes for member in vars(each).values())]
-    cells = {each.__code__.co_filename for each in defined if inspect.isfunction(each) and each.__globals__ is names}
-    cells |= {each.filename for each in inspect.stack(0) if each.frame.f_globals is names}
+    classes = [value for value in names.values() if inspect.isclass(value) and value.__module__ == "__main__"]
+    defined = [*names.values(), *(member for kind in classes for member in vars(kind).values())]
+    cells = {
+        value.__code__.co_filename for value in defined if inspect.isfunction(value) and value.__globals__ is names
+    }
+    cells |= {caller.filename for caller in inspect.stack(0) if caller.frame.f_globals is names}
     return ["".join(linecache.getlines(cell)).encode() for cell in cells]
 
 

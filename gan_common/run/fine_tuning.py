@@ -43,9 +43,9 @@ def fine_tune(settings: FineTuneSettings, run: Run, **networks: nn.Module) -> No
 
 def _freeze(patterns: Iterable[str], networks: Mapping[str, nn.Module]) -> None:
     parameters = {
-        f"{name}.{plain_key(key)}": each
+        f"{name}.{plain_key(key)}": parameter
         for name, network in networks.items()
-        for key, each in network.named_parameters()
+        for key, parameter in network.named_parameters()
     }
     for pattern in patterns:
         matches = [key for key in parameters if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")]
@@ -56,5 +56,5 @@ def _freeze(patterns: Iterable[str], networks: Mapping[str, nn.Module]) -> None:
             parameters[key].requires_grad_(False)
         say(f"Frozen: {some_of(matches, 10)}")
     for name, network in networks.items():
-        if not any(each.requires_grad for each in network.parameters()):
+        if not any(parameter.requires_grad for parameter in network.parameters()):
             raise UserError(f"--freeze leaves nothing of {name} to train. Freeze fewer of its layers.")

@@ -43,7 +43,7 @@ def load_into(networks: Mapping[str, nn.Module], files: list[str], run: Run) -> 
     for name, misfit in misfits.items():
         if misfit:
             raise UserError(f"Most of {name} would start fresh from --init-from: {misfit}.\n{advice}")
-    tensors = {key: each.detach().contiguous() for key, each in saved.tensors.items()}
+    tensors = {key: tensor.detach().contiguous() for key, tensor in saved.tensors.items()}
     run.pin("init_from", {"weights": packed_digest("", tensors)[:32]})
     for name, network in networks.items():
         say(f"{name}: {_load(network, saved, sections[name]) if name in sections else 'starts fresh'}")
@@ -56,7 +56,7 @@ def _match_sections(saved: SavedWeights, networks: Mapping[str, nn.Module]) -> d
     )
     fits = []
     for name, network in networks.items():
-        shapes = {plain_key(key): each.shape for key, each in network.named_parameters()}
+        shapes = {plain_key(key): parameter.shape for key, parameter in network.named_parameters()}
         for prefix in prefixes:
             found = [
                 (shape, saved.tensors[prefix + key]) for key, shape in shapes.items() if prefix + key in saved.tensors
@@ -77,12 +77,12 @@ def _match_sections(saved: SavedWeights, networks: Mapping[str, nn.Module]) -> d
 
 def _misfit(network: nn.Module, saved: SavedWeights, prefix: str) -> str | None:
     """If most layers don't fit, a few words on how. Layers for the condition don't count: they are often new."""
-    parts = (each for each in network.modules() if isinstance(each, ClassCode | EmbeddingCode | Modulation))
-    of_the_condition = {each for part in parts for each in part.parameters()}
+    parts = (layer for layer in network.modules() if isinstance(layer, ClassCode | EmbeddingCode | Modulation))
+    of_the_condition = {parameter for part in parts for parameter in part.parameters()}
     shapes = {
-        plain_key(key): tuple(each.shape)
-        for key, each in network.named_parameters()
-        if each.ndim > 1 and each not in of_the_condition
+        plain_key(key): tuple(parameter.shape)
+        for key, parameter in network.named_parameters()
+        if parameter.ndim > 1 and parameter not in of_the_condition
     }
     theirs = {key: tuple(saved.tensors[prefix + key].shape) for key in shapes if prefix + key in saved.tensors}
     fresh = [key for key in shapes if shapes[key] != theirs.get(key)]
@@ -102,7 +102,7 @@ def _how_to_fit(saved: SavedWeights, run: Run) -> str:
         listed = "; ".join(f"{name} was {then[name]} and is {now[name]}" for name in changed)
         needed = changed
         if changed.keys() & _KINDS:  # another kind of network has another preset, or none
-            defaults = {each.name: each.default for each in fields(run.settings)}
+            defaults = {setting.name: setting.default for setting in fields(run.settings)}
             preset = saved.preset if saved.script == running_script(run.settings).stem else None
             if preset and preset["name"]:
                 needed, defaults = {"preset": preset["name"]}, defaults | preset["settings"]
@@ -132,7 +132,7 @@ def _load(network: nn.Module, saved: SavedWeights, prefix: str) -> str:
             target.copy_(source)
         elif key in parameters:
             fresh.append(plain_key(key))
-    if not all(each.isfinite().all() for each in parameters.values()):
+    if not all(parameter.isfinite().all() for parameter in parameters.values()):
         raise UserError("The weights of --init-from are not all finite. Use an earlier checkpoint.")
     refit_spectral_norms(network)
     had_norm = any(key.startswith(prefix) and key.endswith(("._u", "weight_u")) for key in saved.tensors)
@@ -148,4 +148,4 @@ def _load(network: nn.Module, saved: SavedWeights, prefix: str) -> str:
 
 
 def _sample(tensors: Mapping[str, Tensor]) -> str:
-    return some_of([f"{key} {tuple(each.shape)}" for key, each in tensors.items()], 2) or "no tensors"
+    return some_of([f"{key} {tuple(tensor.shape)}" for key, tensor in tensors.items()], 2) or "no tensors"

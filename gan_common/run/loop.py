@@ -182,8 +182,8 @@ class Loop:
             state = self._tracked.state()
             models = self._tracked.models.for_a_checkpoint(output.step, output.origin)
             on_main(lambda: output.save_checkpoint(state, models, self.evaluations.owed))
-        for each in hooks:
-            each.on_checkpoint(output.step, output.folder.path)
+        for hook in hooks:
+            hook.on_checkpoint(output.step, output.folder.path)
 
     def _stop(self, is_saved: bool, error: BaseException | None = None) -> None:
         """Save, and then leave with the error, or else as the signal asked."""

@@ -185,11 +185,11 @@ class Output:
         save_checkpoint(self.folder.checkpoints, self.step, state, recipe_hash, models, first)
 
     def export(self, network: nn.Module, name: str, score_key: str) -> None:
-        """With the named score, or else any of these weights. A finished run gains only an export that it lacks."""
+        """It gets the named score, or else one taken of these weights. A finished run gains only a missing export."""
         folder = self.folder.export / name
         if self.is_open or our_description(folder) is None:
             weights, scores = _weights_digest(network), self._config["scores"]
-            score = next((each["latest"] for each in scores.values() if each.get("latest_weights") == weights), None)
+            score = next((score["latest"] for score in scores.values() if score.get("latest_weights") == weights), None)
             if (named := self._latest_scores.get(score_key)) and named[0] == self.step:
                 score = named[1]
             write_export(folder, network, self.step, score, self.origin)
@@ -208,8 +208,8 @@ class Output:
         lines, summary = self._summarise_scores()
         self._wandb.add_results(summary, folder.export)
         self._close("finished")
-        places = [("last model", folder.export), *(("also", each) for each in folder.named_exports())]
-        places += [("best model", each) for each in folder.best_exports()]
+        places = [("last model", folder.export), *(("also", export) for export in folder.named_exports())]
+        places += [("best model", export) for export in folder.best_exports()]
         if any(folder.samples.glob("*.png")):
             places.append(("pictures", folder.samples))
         lines += [f"  {name + ':':<12}{place}" for name, place in [*places, ("metrics", folder.metrics.path)]]
@@ -222,7 +222,11 @@ class Output:
 
     def _summarise_scores(self) -> tuple[list[str], dict[str, float]]:
         """Lines to print, and values for W&B's summary."""
-        best = {each["score"]["key"]: each for each in map(our_description, self.folder.best_exports()) if each}
+        best = {
+            description["score"]["key"]: description
+            for description in map(our_description, self.folder.best_exports())
+            if description
+        }
         last_row, lines, summary = self.folder.metrics.last_row(), [], dict[str, float]()
         final = last_row if last_row.get("step") == self.step else {}
         for key in dict.fromkeys([*self._config["scores"], *best]):

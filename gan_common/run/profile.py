@@ -81,34 +81,36 @@ class Profile:
     def _report(self, seconds: float) -> str:
         steps, aside = self._end - self._time_from, self._seconds.pop(ASIDE, 0.0)
         step = (seconds - aside) / steps
-        parts = {part: each / steps for part, each in self._seconds.items()}
+        parts = {part: total / steps for part, total in self._seconds.items()}
         parts["the rest, such as the EMA"] = step - sum(parts.values())
         lines = [f"\nProfile of {steps} step(s), at {1000 * step:.1f} ms each:"]
-        lines += [f"  {part:<28}{1000 * each:9.2f} ms {each / step:6.1%}" for part, each in parts.items()]
-        sending = self._seconds_of([each for each in self._events if each.name.startswith(("gloo:", "ncclDev"))])
+        lines += [f"  {part:<28}{1000 * spent:9.2f} ms {spent / step:6.1%}" for part, spent in parts.items()]
+        sending = self._seconds_of([event for event in self._events if event.name.startswith(("gloo:", "ncclDev"))])
         note = "within the turns; it includes waiting for other processes"
         if self._accelerator.num_processes > 1:
             lines.append(f"  {'communication':<28}{1000 * sending:9.2f} ms ({note})")
         if aside:
             lines.append(f"  {ASIDE:<28}{aside:9.2f} s in all, not counted above")
-        on_gpu = [each for each in self._events if each.device_type.name == "CUDA" and not each.is_user_annotation]
+        on_gpu = [event for event in self._events if event.device_type.name == "CUDA" and not event.is_user_annotation]
         lines += [self._precision(), self._limit(parts.get("data", 0.0) / step, self._seconds_of(on_gpu) / step)]
         return "\n".join([*lines, f"Trace: {self._file} (open it in Perfetto or chrome://tracing)\n"])
 
     def _seconds_of(self, events: list[Any]) -> float:
         """In one step."""
-        return sum(each.time_range.elapsed_us() for each in events) / 1e6 / (self._time_from - self._trace_from)
+        return sum(event.time_range.elapsed_us() for event in events) / 1e6 / (self._time_from - self._trace_from)
 
     def _precision(self) -> str:
         asked = self._accelerator.mixed_precision
         if asked == "no":
             return f"Low precision: none ran, and none was asked for. Try --mixed-precision {best_low_precision()}."
         events = json.loads(self._file.read_bytes())["traceEvents"]  # only the file has the types
-        turns = [(each["ts"], each["ts"] + each["dur"]) for each in events if each["name"].endswith("'s turn")]
-        trials = [(each["ts"], each["ts"] + each["dur"]) for each in events if each["name"] == TITLE]  # in float32
-        products = [each for each in events if each["name"] in _PRODUCTS]
-        products = [each for each in products if not any(a <= each["ts"] <= b for a, b in trials)]
-        types = [each["args"]["Input type"][0] for each in products if any(a <= each["ts"] <= b for a, b in turns)]
+        turns = [(event["ts"], event["ts"] + event["dur"]) for event in events if event["name"].endswith("'s turn")]
+        trials = [(event["ts"], event["ts"] + event["dur"]) for event in events if event["name"] == TITLE]  # in float32
+        products = [event for event in events if event["name"] in _PRODUCTS]
+        products = [product for product in products if not any(a <= product["ts"] <= b for a, b in trials)]
+        types = [
+            product["args"]["Input type"][0] for product in products if any(a <= product["ts"] <= b for a, b in turns)
+        ]
         if not types:
             return "Low precision: unknown, because the trace shows no convolution or matrix product by name."
         if low := types.count(_TYPE_NAMES[asked]):

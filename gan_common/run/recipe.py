@@ -63,7 +63,7 @@ class Recipe:
         }
 
     def public(self, sources: Collection[str]) -> dict[str, Any]:
-        """Without the paths of the user's machine. Local data is left out, and any other path is cut to its name."""
+        """The recipe without the user's paths. Local data is left out, and any other path is cut to its name."""
         data, public = self._data_settings(sources), {}
         for name, value in self.values.items():
             is_path = name in self._fixed_locations or any(map(_is_local, _texts(value)))
@@ -75,7 +75,7 @@ class Recipe:
 
     def _data_settings(self, sources: Collection[str] | None) -> set[str]:
         texts = {name: _texts(value) for name, value in self.values.items()}
-        named = {name for name, each in texts.items() if each and (sources is None or set(each) <= set(sources))}
+        named = {name for name, parts in texts.items() if parts and (sources is None or set(parts) <= set(sources))}
         return self._locations | named
 
 
@@ -83,8 +83,8 @@ def changes_to(settings: RunSettings, steps: int) -> list[str]:
     """Words for a run's name: its preset, and each setting of the recipe but the seed that differs from that."""
     preset, of_the_preset = preset_of(settings)
     usual = {
-        each.name: each.default if each.default_factory is MISSING else each.default_factory()
-        for each in fields(settings)
+        setting.name: setting.default if setting.default_factory is MISSING else setting.default_factory()
+        for setting in fields(settings)
     }
     recipe = split_settings(settings)[0] | {"steps": steps}
     is_the_default = all(usual[name] == value for name, value in of_the_preset.items() if name in recipe)
@@ -98,7 +98,7 @@ def changes_to(settings: RunSettings, steps: int) -> list[str]:
 def without_absolute_paths(value: Any) -> Any:
     """A value that JSON can hold, with each absolute path in it cut to its last part."""
     if isinstance(value, dict):
-        return {without_absolute_paths(key): without_absolute_paths(each) for key, each in value.items()}
+        return {without_absolute_paths(key): without_absolute_paths(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(without_absolute_paths, value))
     if not isinstance(value, str):
@@ -130,7 +130,7 @@ def _refuse(folder: Path, differences: list[str]) -> None:
 
 def _texts(value: Any) -> list[str]:
     parts = value if isinstance(value, list) else [value]
-    return [each for each in parts if isinstance(each, str) and each]
+    return [part for part in parts if isinstance(part, str) and part]
 
 
 def _is_local(text: str) -> bool:

@@ -58,7 +58,7 @@ def read_earlier(folder: RunFolder, settings: RunSettings) -> Earlier:
 
 
 def require_same_data(folder: RunFolder, earlier: Earlier, facts: Facts) -> None:
-    if earlier.data_rules < DATA_RULES and any(TRAINING_ROWS in each for each in facts.values()):
+    if earlier.data_rules < DATA_RULES and any(TRAINING_ROWS in topic for topic in facts.values()):
         raise UserError(
             f"An earlier release began {folder.path}, and held out other images than this one does.\n"
             "Load the data after the line that makes the Run, and it will keep them."
@@ -108,7 +108,7 @@ def _refuse_to_replace_models(folder: RunFolder, config: dict[str, Any]) -> None
     if exported := _exported_step(folder):
         reached, model = exported, folder.path
     elif exports := folder.best_exports() + folder.named_exports():
-        steps = [(export_description(each) or {})["step"] for each in exports]
+        steps = [(export_description(export) or {})["step"] for export in exports]
         reached, model = max(*steps, folder.metrics.last_row().get("step", 0)), exports[0]
         if folder.checkpoints.is_dir() and reached <= config["options"]["checkpoint_every"]:
             return

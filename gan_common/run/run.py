@@ -62,8 +62,8 @@ class Run:
     """
 
     def __init__(self, settings: RunSettings, accelerator: Accelerator) -> None:
-        for each in hooks:
-            each.on_settings(settings, accelerator)
+        for hook in hooks:
+            hook.on_settings(settings, accelerator)
         self._state = RunState(origins_of(settings), _WORDS)
         make_current(self._state)
         launch = {"launch": {"mixed precision": accelerator.mixed_precision}}
@@ -335,8 +335,8 @@ class Run:
                 "that is built from --steps jumps. Build it from run.horizon, and stop stepping it there."
             )
         self._output.open(start)
-        for each in hooks:
-            each.on_start(tracked.turns)
+        for hook in hooks:
+            hook.on_start(tracked.turns)
         return start
 
     def _export(

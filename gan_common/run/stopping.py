@@ -47,7 +47,9 @@ class StopRequests:
 
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
         # Under nohup, SIGHUP must stay ignored.
-        numbers = [each for each in numbers if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
+        numbers = [
+            number for number in numbers if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+        ]
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield
@@ -135,7 +137,7 @@ class Evaluations:
 
     @property
     def owed(self) -> list[str]:
-        """Those that the next launch must do if this one is killed first."""
+        """The evaluations that the next launch must do if this one is killed first."""
         return [name for name in self.due if name not in self._extra]
 
     def run_due(self, step: int) -> Interruption | None:
@@ -145,7 +147,9 @@ class Evaluations:
         while self.due:
             name, state = self.due[0], self._tracked.small_state_digests()
             modes = {
-                layer: layer.training for each in self._tracked.turns.networks.values() for layer in each.modules()
+                layer: layer.training
+                for network in self._tracked.turns.networks.values()
+                for layer in network.modules()
             }
             self._running = name
             trouble, error = self._attempt(name)

@@ -47,15 +47,15 @@ class Tracked(Players):
 
     @property
     def sources(self) -> set[str]:
-        """As they were given to `load_images`."""
+        """The sources' names, as they were given to `load_images`."""
         return {data.source for data in self.data.values() if isinstance(data, ImageSet)}
 
     def data_for_exports(self) -> dict[str, Any]:
-        """Of several sets, the one whose labels are trained on. Where that is in doubt, no classes are named."""
+        """Describes the data whose labels are trained on. If several sets could be it, no classes are named."""
         sets = list(self.data.values())
-        labelled = [each for each in sets if each.classes]
-        likely = [each for each in labelled if not isinstance(each, ImageSet) or each.served] or labelled
-        is_clear = len({tuple(each.classes or ()) for each in likely}) == 1
+        labelled = [data for data in sets if data.classes]
+        likely = [data for data in labelled if not isinstance(data, ImageSet) or data.served] or labelled
+        is_clear = len({tuple(data.classes or ()) for data in likely}) == 1
         main = likely[0] if is_clear else next(iter(sets), None)
         facts = main.export_facts if isinstance(main, ImageSet) else {}
         return {
@@ -66,7 +66,7 @@ class Tracked(Players):
 
     def facts(self) -> dict[str, dict[str, Any]]:
         outlines = [
-            f"{name} ({type(network).__name__} of {sum(each.numel() for each in network.parameters())} weights)"
+            f"{name} ({type(network).__name__} of {sum(weight.numel() for weight in network.parameters())} weights)"
             for name, network in sorted(self.turns.networks.items())
         ]
         return {name: data.describe() for name, data in self.data.items()} | {
@@ -79,10 +79,10 @@ class Tracked(Players):
             pack({name: tracked.state_dict()})
         others = [tracked for name, tracked in self.tracked().items() if name not in self.by_name]
         scheduled = [getattr(tracked, "optimizer", None) for tracked in others]
-        optimised = {each for player in self.by_name.values() for each in player.updater.parameters}
+        optimised = {parameter for player in self.by_name.values() for parameter in player.updater.parameters}
         for name, player in self.by_name.items():
             parameters = player.network.named_parameters(prefix=name)
-            if idle := [key for key, each in parameters if each.requires_grad and each not in optimised]:
+            if idle := [key for key, parameter in parameters if parameter.requires_grad and parameter not in optimised]:
                 warn(
                     f"No optimizer holds {some_of(idle)}, so they will never learn. Add them to {name}'s, or call "
                     "requires_grad_(False) on them."
@@ -108,8 +108,8 @@ class Tracked(Players):
         processes = self.accelerator.num_processes
         if processes == 1:
             return state
-        digests = from_all({name: state_digest(each) for name, each in compared.items()})
-        if differing := [name for name in state if len({each[name] for each in digests}) > 1]:
+        digests = from_all({name: state_digest(value) for name, value in compared.items()})
+        if differing := [name for name in state if len({of_a_process[name] for of_a_process in digests}) > 1]:
             warn(
                 f"The processes hold different state in {some_of(differing)}, so the run depends on the layout. Each "
                 f"one's is saved, and the run can continue on {processes} processes only.\n"
@@ -117,7 +117,7 @@ class Tracked(Players):
                 once=True,
             )
             own = pack({name: state[name] for name in differing})
-            state[PER_PROCESS] = [unpack(*each) for each in from_all(own)]
+            state[PER_PROCESS] = [unpack(*packed) for packed in from_all(own)]
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:

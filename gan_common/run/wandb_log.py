@@ -85,8 +85,8 @@ class WandbLog:
     def log(self, row: dict[str, Any]) -> None:
         if self._run is not None and not self._steps_done < row["step"] <= self._last_on_the_server:
             with self._forgiving(), self._staging_in_the_run_folder():  # a table is an artifact
-                sent = {key: self._to_send(each) for key, each in row.items()}
-                sent = {key: each for key, each in sent.items() if each is not None or row[key] is None}
+                sent = {key: self._to_send(value) for key, value in row.items()}
+                sent = {key: value for key, value in sent.items() if value is not None or row[key] is None}
                 # W&B's own step is ours, unless it is further on: a row whose step goes back would be dropped.
                 step = max(row["step"], self._run.step, self._steps_done and self._steps_done + 1)
                 self._accelerator.log(sent, step, log_kwargs={"wandb": {"commit": True}})
@@ -133,8 +133,8 @@ class WandbLog:
 
     def _unsynced_launches(self) -> list[Path]:
         name = re.compile(rf"offline-run-[\d_]+-{re.escape(self._run.id)}(-\d+)?")
-        launches = (each for each in self._folder.glob("offline-run-*") if name.fullmatch(each.name))
-        return sorted(each for each in launches if not any(each.glob("*.synced")))
+        launches = (path for path in self._folder.glob("offline-run-*") if name.fullmatch(path.name))
+        return sorted(launch for launch in launches if not any(launch.glob("*.synced")))
 
     def _sync_command(self) -> str:
         append = ["--append"] if self._steps_done and not can_resume_offline() else []
@@ -236,7 +236,7 @@ def is_wandb_media(value: Any) -> bool:
     from wandb.sdk.data_types.base_types.wb_value import WBValue
 
     items = value if isinstance(value, list) and value else [value]
-    return all(isinstance(each, WBValue | CustomChart) for each in items)
+    return all(isinstance(item, WBValue | CustomChart) for item in items)
 
 
 def chosen_mode(asked: str) -> str:
@@ -278,6 +278,6 @@ def run_name(settings: RunSettings, config: dict[str, Any], layout: Layout) -> s
     has_own_code = "code_hash" in config and not is_shipped(running_script(settings))
     code = f"code={config['code_hash'][:6]}" if has_own_code else ""
     shape, precision = f"{layout.processes}x{settings.accumulation_steps}", config["options"]["mixed_precision"]
-    end = " ".join(each for each in (code, f"seed={settings.seed}", shape, precision) if each not in ("", "1x1", "no"))
+    end = " ".join(word for word in (code, f"seed={settings.seed}", shape, precision) if word not in ("", "1x1", "no"))
     room = _LONGEST - len(end) - 1
     return f"{start if len(start) <= room else start[: room - 1] + '…'} {end}"

@@ -56,7 +56,7 @@ class SegmentationSettings(DataSettings):
     image_size: _Side | tuple[_Side, _Side] = 192
     """The shorter side of the target's images, or their height and width. Images are resized whole."""
     source_image_size: _Side | tuple[_Side, _Side] | None = None
-    """The same for the source's. By default --image-size."""
+    """The size of the source's images. By default --image-size."""
     channels: Literal[1, 3] = 3
     """1 for grey, 3 for colour."""
 
@@ -173,7 +173,7 @@ def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
     if settings.target_test:
         test = _Domain.find(settings.target_test, settings.target_test_masks, settings, is_test=True)
         source, target, test = _kept_apart(source, target, test)
-    coding = _Coding(settings, [each.survey for each in (source, test) if each])
+    coding = _Coding(settings, [domain.survey for domain in (source, test) if domain])
 
     size = (target or source).size_for(settings.image_size)
     source_images = source.images_at(source.size_for(settings.source_image_size or settings.image_size), settings)
@@ -189,7 +189,7 @@ def load_segmentation(settings: SegmentationSettings) -> SegmentationData:
         classes=coding.classes,
         export_facts={"masks": {"image_size": size, "colours": coding.colours}},
         value_range=(target_images or source_images).value_range,
-        paths=[path for each in (source_images, test_images, test_labels) if each for path in each.paths],
+        paths=[path for data in (source_images, test_images, test_labels) if data for path in data.paths],
     )
     return SegmentationData(
         classes=coding.classes,
@@ -240,8 +240,8 @@ class _Coding:
         values, others = sorted(in_source.keys() - ignored), sorted(in_test.keys() - in_source.keys() - ignored)
         self.labels = dict.fromkeys(ignored, IGNORED) | {value: label for label, value in enumerate(values + others)}
         self.classes, self.only_in_test, self._ignored = (
-            [masks.colour_name(value) if are_colours or value >= masks.COLOUR else str(value) for value in each]
-            for each in (values, others, sorted(ignored))
+            [masks.colour_name(value) if are_colours or value >= masks.COLOUR else str(value) for value in group]
+            for group in (values, others, sorted(ignored))
         )
         if not 2 <= len(values) <= masks.MOST_CLASSES - len(others):
             raise UserError(
@@ -279,7 +279,7 @@ class _Coding:
 
 
 def _ignored_values(settings: SegmentationSettings, surveys: list[masks.Survey], by_colour: bool) -> set[int]:
-    value_of = {use: masks.value_of(use, by_colour) for each in surveys for use in each.pixels}
+    value_of = {use: masks.value_of(use, by_colour) for survey in surveys for use in survey.pixels}
     in_source, present = surveys[0].values(by_colour), set(value_of.values())
     are_colours = any(map(masks.is_colour, in_source))
     if are_colours and set(settings.ignore_index) - present - {-1, *_WHITE}:
@@ -338,7 +338,7 @@ class _Domain:
 
     @cached_property
     def survey(self) -> masks.Survey:
-        files = [[str(each.path), each.identity] for each in (self.images, self.mask_files)]
+        files = [[str(source.path), source.identity] for source in (self.images, self.mask_files)]
         return masks.survey(self.items, [files, vars(self.images.selection)])
 
     @cached_property
@@ -347,7 +347,7 @@ class _Domain:
 
     @cached_property
     def contents(self) -> Contents:
-        """Of the images that can be read."""
+        """What the readable images show."""
         return Contents.of(np.asarray(self._thumbnails[0]))
 
     def only(self, is_kept: np.ndarray) -> "_Domain":
@@ -355,12 +355,12 @@ class _Domain:
         if is_kept.all():
             return self
         dropped = set(np.array(self._rows_of(self._thumbnails[1]))[~is_kept].tolist())
-        items = [each for row, each in enumerate(self.items) if row not in dropped]
+        items = [item for row, item in enumerate(self.items) if row not in dropped]
         images = replace(self.images, read=lambda: Listing(len(items), items), variant=("without", sorted(dropped)))
         return replace(self, images=images, items=items)
 
     def _rows_of(self, names: list[str]) -> list[int]:
-        return rows_with_names(self.name, names, [each.name for each in self.items])
+        return rows_with_names(self.name, names, [item.name for item in self.items])
 
     def size_for(self, wanted: int | tuple[int, int]) -> Size:
         if not isinstance(wanted, int):
@@ -382,9 +382,9 @@ class _Domain:
         return replace(images, labels=None, classes=None)  # subfolders are no classes here
 
     def labels_of(self, images: ImageSet, coding: _Coding, size: Size | None) -> ImageSet:
-        """Of the images that could be decoded."""
+        """The labels of the images that could be decoded."""
         kept = [self.items[row] for row in self._rows_of(images.names)]
-        items = [Item(each.name, partial(coding.read_labels, each.partner)) for each in kept if each.partner]
+        items = [Item(item.name, partial(coding.read_labels, item.partner)) for item in kept if item.partner]
         in_order = replace(
             self.mask_files,
             identity=[self.mask_files.identity, self.images.identity],

@@ -51,7 +51,7 @@ class SegmentationEvaluator(BaseEvaluator):
             predicted, truth = likeliest_classes(logits, truth.shape[2:]).cpu(), truth[:, 0].cpu()
             chosen = {"true": truth[truth != IGNORED], "predicted": predicted[truth != IGNORED]}
             chosen["both"] = truth[truth == predicted]
-            found = {key: each.bincount(minlength=len(classes))[None] for key, each in chosen.items()}
+            found = {key: labels.bincount(minlength=len(classes))[None] for key, labels in chosen.items()}
             return found | {"is_finite": logits.isfinite().all()[None]}
 
         found = validate(self.run, _Pairs(images, labels), counts, chunk_size=1)  # masks may differ in size
@@ -78,7 +78,7 @@ class SegmentationEvaluator(BaseEvaluator):
 
     def _draw(self, key: str, network: nn.Module, images: ImageSet, labels: ImageSet | None) -> None:
         rows, size = fixed_subset(len(images), _IN_A_GRID), images.images.shape[2:]
-        predicted = validate(self.run, images, lambda each: likeliest_classes(network(each), size), rows=rows)
+        predicted = validate(self.run, images, lambda images: likeliest_classes(network(images), size), rows=rows)
         columns = [torch.tensor(images.images[rows]).expand(-1, 3, -1, -1), self._coloured(predicted)]
         if labels:
             masks = (Image.fromarray(labels.images[row][0]) for row in rows)

@@ -30,7 +30,7 @@ def example_scenes() -> Path:
 
 def _write_scenes(folder: Path) -> None:
     rng, backgrounds = keyed_rng("scenes"), iter(open_source("flowers-sample").read().items)
-    clothes = (each for each in open_source("fashion-mnist-sample").read().items if each.label in _CLOTHES)
+    clothes = (item for item in open_source("fashion-mnist-sample").read().items if item.label in _CLOTHES)
     for part, count in _COUNTS.items():
         for number in range(count):
             scene = np.asarray(next(backgrounds).open().convert("RGB").resize((_WIDTH, _HEIGHT))) / 255

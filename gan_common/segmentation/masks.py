@@ -98,7 +98,7 @@ def with_masks(images: list[Item], masks: list[Item], where: str) -> list[Item]:
         uses, unmatched = Counter(keys), []
         for image, key in zip(images, keys, strict=True):
             if len(by_key[key]) != 1:
-                unmatched.append(f"{image.name} has {some_of([each.name for each in by_key[key]]) or 'none'}")
+                unmatched.append(f"{image.name} has {some_of([file.name for file in by_key[key]]) or 'none'}")
             elif uses[key] > 1:
                 unmatched.append(f"{image.name} shares {by_key[key][0].name} with another image")
         if not unmatched:
@@ -119,11 +119,11 @@ def _stems(names: list[str]) -> list[str]:
 
 
 def _distinct_parts(names: list[str]) -> list[str]:
-    """Without a first word such as `mask_`, and without last words that all have, such as `_gtFine_labelIds`."""
+    """The names without a first word such as `mask_`, or shared last words such as `_gtFine_labelIds`."""
     words = [re.split(r"[-_. ]", _FIRST_WORD.sub("", stem)) for stem in _stems(names)]
-    while all(len(each) > 1 and each[-1] == words[0][-1] and each[-1][:1].isalpha() for each in words):
-        words = [each[:-1] for each in words]
-    return ["_".join(each) for each in words]
+    while all(len(parts) > 1 and parts[-1] == words[0][-1] and parts[-1][:1].isalpha() for parts in words):
+        words = [parts[:-1] for parts in words]
+    return ["_".join(parts) for parts in words]
 
 
 def read_mask(open_mask: Callable[[], Image.Image]) -> tuple[np.ndarray, list[Use]]:
@@ -143,7 +143,7 @@ def read_mask(open_mask: Callable[[], Image.Image]) -> tuple[np.ndarray, list[Us
         raise ValueError("it has too many values, or fractions, so it is a picture. Are images and masks swapped?")
     if bands.max() > _LARGEST_NUMBER:
         raise ValueError(f"it has the value {bands.max()}. Number the classes from 0 to {_LARGEST_NUMBER} at most.")
-    uses: list[Use] = [(int(each), None) for each in found]
+    uses: list[Use] = [(int(value), None) for value in found]
     if image.mode in ("P", "PA"):
         image.apply_transparency()
         palette = np.reshape(image.getpalette("RGBA") or [], (-1, 4))
@@ -153,7 +153,7 @@ def read_mask(open_mask: Callable[[], Image.Image]) -> tuple[np.ndarray, list[Us
 
 
 def _values_of_colours(bands: np.ndarray) -> np.ndarray:
-    """Of RGB or RGBA. A pixel that can be seen at all has its colour."""
+    """The mask value of each RGB or RGBA pixel. Only a pixel with an alpha of 0 counts as transparent."""
     red, green, blue, *alpha = np.moveaxis(bands.astype(np.int32), -1, 0)
     values = np.where((red == green) & (red == blue), red, COLOUR + (red * 256 + green) * 256 + blue)
     return np.where(alpha[0] == 0, TRANSPARENT, values) if alpha else values
@@ -222,7 +222,7 @@ def _look_at(item: Item) -> tuple[float | None, dict[Use, int], dict[Use, int], 
             + _UNSMOOTH
         )
     fits_either_way = (orientation > 4) == (of_the_mask > 4) or abs((width / height) ** 2 - 1) <= _SAME_SHAPE
-    pixels, blends = (dict(zip(uses, each.tolist(), strict=True)) for each in (counts, blended))
+    pixels, blends = (dict(zip(uses, totals.tolist(), strict=True)) for totals in (counts, blended))
     return width / height, pixels, blends, orientation != of_the_mask and fits_either_way
 
 
@@ -243,10 +243,10 @@ def are_read_by_colour(surveys: Sequence[Survey]) -> bool:
 
     A program that shrinks PNG files gives each its own palette, or none.
     """
-    uses = [use for each in surveys for use in each.pixels]
+    uses = [use for survey in surveys for use in survey.pixels]
     if any(stored >= COLOUR for stored, _ in uses):
         return True
-    palettes = [each.palette for each in surveys]
+    palettes = [survey.palette for survey in surveys]
     if any(len(dict(palette)) < len(palette) for palette in palettes):  # one index has two colours
         return True
     first, last = palettes[0], palettes[-1]

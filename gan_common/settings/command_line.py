@@ -111,7 +111,7 @@ def _without_a_logged_config(arguments: Sequence[str]) -> Sequence[str]:
     if not {"format_version", "recipe"} <= _names_in(list(arguments)):
         return arguments
     logged = tuple("--preset={" if key == "preset" else f"--{key}=" for key in CONFIG_KEYS)  # that is a flag too
-    return [each for each in arguments if not each.startswith(logged)]
+    return [argument for argument in arguments if not argument.startswith(logged)]
 
 
 def _refuse_lost_values(flags: list[str], schema: type[RunSettings], kinds: dict[str, Any]) -> None:
@@ -126,7 +126,7 @@ def _refuse_lost_values(flags: list[str], schema: type[RunSettings], kinds: dict
             values.append(part)
     for setting in fields(schema):
         name, given = setting.name, uses[setting.name]
-        every_value = list(dict.fromkeys(value for each in given for value in each))
+        every_value = list(dict.fromkeys(value for use in given for value in use))
         if "if_several" in setting.metadata and len(every_value) > 1:
             raise UserError(f"{flag(name)} takes one value, not {len(every_value)}. {setting.metadata['if_several']}")
         if ... in get_args(kinds[name]) and given and given[-1] and not set(every_value) <= set(given[-1]):
@@ -137,14 +137,16 @@ def _refuse_lost_values(flags: list[str], schema: type[RunSettings], kinds: dict
 
 
 def _preset_of_run(settings: RunSettings, presets: Presets, asked: str | None, typed: set[str]) -> Preset | None:
-    """That of the run in --output-dir, unless there is none or another preset is asked for."""
+    """The preset of the run in --output-dir, unless there is none or another preset is asked for."""
     config = RunFolder(Path(settings.output_dir).expanduser()).config() if settings.output_dir else None
     if config is None:
         return None
     preset = config.get("preset") or preset_of_an_early_run(config, set().union(*presets.values()), asked, typed)
     if asked not in (None, "auto", preset["name"]):
         return None
-    return Preset(preset["name"], {name: each for name, each in preset["settings"].items() if hasattr(settings, name)})
+    return Preset(
+        preset["name"], {name: value for name, value in preset["settings"].items() if hasattr(settings, name)}
+    )
 
 
 def _old_defaults(settings: RunSettings, config: str | None) -> dict[str, Any]:
@@ -190,7 +192,7 @@ def _parse(schema: type[RunSettings], flags: list[str], origin: str | None = Non
 
 
 def _settings_from(parsed: Any, schema: type[Settings]) -> Settings:
-    settings = schema(**{each.name: getattr(parsed, each.name) for each in fields(schema)})
+    settings = schema(**{setting.name: getattr(parsed, setting.name) for setting in fields(schema)})
     check_values(settings)
     return settings
 

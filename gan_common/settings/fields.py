@@ -154,8 +154,8 @@ class RunSettings(WandbSettings, _Keeping, _Computing, _Length):
 def with_role(settings: RunSettings, role: str) -> dict[str, Any]:
     """The defaults that `option`, `added` or `location` declared. A setting keeps its role when it is redeclared."""
     bases = [base for base in type(settings).__mro__ if is_dataclass(base)]
-    declared = [each for base in bases for each in fields(base) if each.metadata.get("role") == role]
-    return _as_saved({each.name: each.default for each in declared})
+    declared = [setting for base in bases for setting in fields(base) if setting.metadata.get("role") == role]
+    return _as_saved({setting.name: setting.default for setting in declared})
 
 
 def split_settings(settings: RunSettings) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -178,7 +178,7 @@ def check_values(settings: RunSettings) -> None:
             kind = formatannotation(kinds[name]).replace("typing.", "")
             raise UserError(f"{flag(name)} can't be {value!r}. It takes: {kind}")
         defaults = _numbers(default)
-        limits = _limits_in(annotated[name]) or Limits(-math.inf if any(each < 0 for each in defaults) else 0)
+        limits = _limits_in(annotated[name]) or Limits(-math.inf if any(number < 0 for number in defaults) else 0)
         for number in _numbers(value):
             if not (limits.low <= number <= limits.high and (math.isfinite(number) or number in defaults)):
                 raise UserError(f"{flag(name)} can't be {number}. Give {limits}.")
@@ -189,7 +189,7 @@ def flag(name: str) -> str:
 
 
 def _as_saved(values: dict[str, Any]) -> dict[str, Any]:
-    """As they will read back from config.json."""
+    """The values as they will read back from config.json."""
     return json.loads(json.dumps(values, default=str))
 
 
@@ -214,7 +214,7 @@ def _plain(value: Any) -> Any:
 
 def _numbers(value: Any) -> list[float]:
     parts = value if isinstance(value, list | tuple) else [value]
-    return [each for each in parts if isinstance(each, int | float)]
+    return [part for part in parts if isinstance(part, int | float)]
 
 
 def _limits_in(kind: Any) -> Limits | None:

@@ -25,7 +25,7 @@ def help_text(schema: type[RunSettings], presets: Mapping[str, str]) -> str:
     owners = [owner for owner in schema.__mro__ if is_dataclass(owner)]
     # A setting that a script declares again stays under its first topic, with the script's words and default.
     owner_of = {name: owner for owner in owners for name in inspect.get_annotations(owner)}
-    about = {each.arg_name: each.description for owner in owners[::-1] for each in parse_from_object(owner).params}
+    about = {param.arg_name: param.description for owner in owners[::-1] for param in parse_from_object(owner).params}
     kinds, flags = get_type_hints(schema), {}
     for setting in fields(schema):
         default = setting.default if setting.default_factory is MISSING else setting.default_factory()

@@ -39,8 +39,8 @@ def save_checkpoint(
     """
     packed, tensors = pack(state)
     packed_models, of_models = pack({_MODELS: models or {}})
-    same_as = {name: twin for name, each in of_models.items() if (twin := _twin(name, each, tensors))}
-    tensors |= {name: each for name, each in of_models.items() if name not in same_as}
+    same_as = {name: twin for name, tensor in of_models.items() if (twin := _twin(name, tensor, tensors))}
+    tensors |= {name: tensor for name, tensor in of_models.items() if name not in same_as}
     elsewhere = _store_once(folder, tensors, first_tensors)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in elsewhere}
     contents = {"step": step, "state": packed, "models": packed_models, "same_as": same_as}
@@ -53,7 +53,7 @@ def save_checkpoint(
         set_aside(path)
     write_atomically(path, save(tensors, metadata))
     # Old checkpoints are removed only now. Any of a later step is damaged, so it does not count among those to keep.
-    ours = [each for number, each in newest_first(folder) if number <= step and _is_ours(each, number, recipe_hash)]
+    ours = [file for number, file in newest_first(folder) if number <= step and _is_ours(file, number, recipe_hash)]
     for old in ours[_KEPT:]:
         old.unlink()
 
@@ -142,8 +142,8 @@ def _size(tensors: dict[str, Tensor]) -> int:
 def _twin(name: str, tensor: Tensor, saved: dict[str, Tensor]) -> str | None:
     """The name of an equal tensor that is saved anyway. Nearly all of a model's weights have one."""
     key = name.rpartition("/")[2]
-    alike = [each for each in saved if each.endswith(key) and saved[each].dtype == tensor.dtype]
-    return next((each for each in alike if torch.equal(saved[each], tensor)), None)
+    alike = [other for other in saved if other.endswith(key) and saved[other].dtype == tensor.dtype]
+    return next((other for other in alike if torch.equal(saved[other], tensor)), None)
 
 
 def _path(folder: Path, step: int) -> Path:
@@ -175,11 +175,11 @@ def unpack(outline: Any, tensors: dict[str, Tensor]) -> Any:
         case {"array": name}:
             return tensors[name].numpy()
         case {"dict": pairs}:
-            return {unpack(key, tensors): unpack(each, tensors) for key, each in pairs}
+            return {unpack(key, tensors): unpack(value, tensors) for key, value in pairs}
         case {"list": items}:
-            return [unpack(each, tensors) for each in items]
+            return [unpack(item, tensors) for item in items]
         case {"tuple": items}:
-            return tuple(unpack(each, tensors) for each in items)
+            return tuple(unpack(item, tensors) for item in items)
     return outline
 
 
@@ -191,7 +191,7 @@ def packed_digest(outline: str, tensors: dict[str, Tensor]) -> str:
 
 
 def pinned_digest(state: Any) -> str:
-    """For facts that runs store, so it must never change."""
+    """A hash for facts that runs store, so it must never change."""
     outline, tensors = pack(state)
     return packed_digest(json.dumps(outline), tensors)[:32]
 
@@ -207,12 +207,12 @@ def _set_tensors_aside(value: Any, path: str, tensors: dict[str, Tensor]) -> Any
         return {"array" if is_array else "tensor": path}
     if isinstance(value, dict):
         pairs = [
-            [_set_tensors_aside(key, path, tensors), _set_tensors_aside(each, f"{path}/{key}", tensors)]
-            for key, each in value.items()
+            [_set_tensors_aside(key, path, tensors), _set_tensors_aside(inner, f"{path}/{key}", tensors)]
+            for key, inner in value.items()
         ]
         return {"dict": pairs}
     if isinstance(value, list | tuple):
-        items = [_set_tensors_aside(each, f"{path}/{index}", tensors) for index, each in enumerate(value)]
+        items = [_set_tensors_aside(inner, f"{path}/{index}", tensors) for index, inner in enumerate(value)]
         return {"tuple" if isinstance(value, tuple) else "list": items}
     if isinstance(value, np.integer | np.floating | np.bool_):
         return value.item()

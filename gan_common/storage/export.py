@@ -73,7 +73,7 @@ def describe(
         "score": score,
         **origin,
         **vars(network).get(OWN_FACTS, {}),
-        "attributes": {path: each for path, each in attributes.changed(network).items() if isinstance(each, _PLAIN)},
+        "attributes": {path: value for path, value in attributes.changed(network).items() if isinstance(value, _PLAIN)},
         "signature": called_with,
         "check": check,
     }
@@ -82,7 +82,7 @@ def describe(
 
 def weights_of(network: nn.Module) -> dict[str, Tensor]:
     state = network.state_dict()
-    return {name: each.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, each in state.items()}
+    return {name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in state.items()}
 
 
 def export_content(description: Description, weights: dict[str, Tensor]) -> dict[str, bytes]:
@@ -113,7 +113,7 @@ def load_export(folder: str | os.PathLike[str], network: OwnNetwork | None = Non
         weights = load_file(folder / "model.safetensors")
     except (OSError, SafetensorError) as error:
         raise UserError(f"Can't read the weights in {folder}: {first_line(error)}. Copy the export again.") from error
-    if any(each.isnan().any() for each in weights.values()):
+    if any(weight.isnan().any() for weight in weights.values()):
         raise UserError(f"The weights in {folder} are not finite. Use export/best, or copy the export again.")
     return rebuild(folder, description, weights, network)
 
@@ -144,7 +144,7 @@ def our_description(folder: Path) -> Description | None:
 
 
 def files_of_exports(export: Path) -> list[Path]:
-    """Those of a run's `export/` and of the further exports in it, without anything else that is kept there."""
+    """The files of a run's `export/` and of the further exports in it, without any that the user keeps there."""
     folders = [export, *sorted(filter(Path.is_dir, export.glob("[!.]*")))]
     files = [folder / name for folder in folders if our_description(folder) for name in EXPORT_FILES]
     return list(filter(Path.is_file, files))

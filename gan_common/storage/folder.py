@@ -35,7 +35,7 @@ CONFIG_KEYS = (
     "format_version", "script", "recipe_hash", "experiment_hash", "code_hash", "preset", "recipe", "options", "layout",
     "schedule_steps", "data_rules", "facts", "scores", "versions", "git_commit", "wandb_id",
 )  # fmt: skip
-"""Those of config.json that W&B gets too."""
+"""The keys of config.json that W&B gets too."""
 
 
 _LOCK = ".lock"
@@ -65,7 +65,7 @@ def config_of_run_around(model: Path) -> dict[str, Any]:
 
 def data_paths_of_run(config: dict[str, Any]) -> list[Path]:
     """The folders of its data that are on this machine."""
-    paths = [Path(each).expanduser() for each in config.get("data_paths") or typed_data_paths(config)]
+    paths = [Path(typed).expanduser() for typed in config.get("data_paths") or typed_data_paths(config)]
     return list(filter(os.path.isdir, paths))
 
 
@@ -82,7 +82,9 @@ class RunFolder:
     @classmethod
     def make_new(cls, script: str, changes: list[str]) -> "RunFolder":
         """Such as runs/dcgan-20270102-115000-g_lr=0.001-seed=1."""
-        ending = re.sub(r"[^\w.,=-]", "_", "".join(f"-{each}" for each in changes), flags=re.ASCII)[:_LONGEST_ENDING]
+        ending = re.sub(r"[^\w.,=-]", "_", "".join(f"-{change}" for change in changes), flags=re.ASCII)[
+            :_LONGEST_ENDING
+        ]
         return cls(new_folder(Path("runs"), script.removeprefix("train_"), ending.rstrip(".")))
 
     def config(self) -> dict[str, Any] | None:
@@ -92,7 +94,7 @@ class RunFolder:
                 return read_config(self.path / "config.json")
             except UserError as error:
                 raise UserError(f"{error}\nFor a new run, choose another --output-dir.") from error
-        if self.path.is_file() or any(not each.name.startswith(".") for each in self.path.glob("*")):
+        if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
             raise UserError(f"{self.path} holds something that is not a run. Choose a new or empty --output-dir.")
         return None
 
@@ -133,26 +135,26 @@ class RunFolder:
         """A file that was edited between two launches is kept in both forms."""
         for path, source in files.items():
             first = self.code / path
-            kept = [each for each in first.parent.glob("*.py") if each.stem.partition("-after-step-")[0] == path.stem]
+            kept = [file for file in first.parent.glob("*.py") if file.stem.partition("-after-step-")[0] == path.stem]
             if not steps_done or not first.exists():
                 write_and_keep_old(first, source)
-            elif all(each.read_bytes() != source for each in [first, *kept]):
+            elif all(file.read_bytes() != source for file in [first, *kept]):
                 write_and_keep_old(first.with_name(f"{path.stem}-after-step-{steps_done}.py"), source)
 
     def hash_of_kept_code(self) -> str:
         """For a run of an earlier release, whose config has no `code_hash`."""
-        return code_hash(each.read_bytes() for each in self.code.rglob("*.py") if each.parent.name != "replaced")
+        return code_hash(path.read_bytes() for path in self.code.rglob("*.py") if path.parent.name != "replaced")
 
     def best_exports(self) -> list[Path]:
         """The exports of the best models. A copy that the user has made under another name is not one."""
         folders = filter(Path.is_dir, self.export.glob("best*"))
-        scores = {each: (our_description(each) or {}).get("score") for each in folders}
-        return sorted(each for each, score in scores.items() if score and each.name in _best_names(score["key"]))
+        scores = {folder: (our_description(folder) or {}).get("score") for folder in folders}
+        return sorted(folder for folder, score in scores.items() if score and folder.name in _best_names(score["key"]))
 
     def kept_scores(self) -> set[str]:
         """The keys of the scores by which the run has chosen a model to keep. A copy of a run may lack its exports."""
-        declared = {key for key, each in (self.config() or {}).get("scores", {}).items() if each.get("keeps_best")}
-        return declared | {(our_description(each) or {})["score"]["key"] for each in self.best_exports()}
+        declared = {key for key, score in (self.config() or {}).get("scores", {}).items() if score.get("keeps_best")}
+        return declared | {(our_description(export) or {})["score"]["key"] for export in self.best_exports()}
 
     def best_export_for(self, key: str) -> Path:
         """The first score to ask gets export/best, and each later one a folder with its name."""
@@ -246,5 +248,7 @@ class MetricsFile:
 
 def _as_line(row: Row) -> bytes:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in row.items()}
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+    }
     return f"{json.dumps(finite)}\n".encode()

@@ -34,7 +34,7 @@ class _Kept:
         """The first batches of the inputs, and whether those are all."""
         batches, size = list[Sequence[Tensor]](), 0
         for batch in self.inputs:
-            size += sum(each.nbytes for each in tree_leaves(batch))
+            size += sum(leaf.nbytes for leaf in tree_leaves(batch))
             if size > _MOST_BYTES_OF_INPUTS:
                 return batches, False
             batches.append(tree_map_only(Tensor, Tensor.cpu, batch))
@@ -53,7 +53,7 @@ class KeptModels:
 
     def for_a_checkpoint(self, step: int, origin: dict[str, Any]) -> dict[str, Any]:
         """Every process calls it. Only the one that saves has an `origin`, and gets the models."""
-        modes = {layer: layer.training for each in self.players.values() for layer in each.network.modules()}
+        modes = {layer: layer.training for player in self.players.values() for layer in player.network.modules()}
         models = {}
         for name, kept in (self._kept or self._default()).items():
             try:
@@ -71,14 +71,14 @@ class KeptModels:
         """For a script that names no model: the first player that has an average, or else the first player."""
         if not self.players:
             return {}
-        name, player = max(self.players.items(), key=lambda each: bool(each[1].averages))
+        name, player = max(self.players.items(), key=lambda item: bool(item[1].averages))
         what = f"the average of {name}" if player.averages else f"the player {name}"
         note = f"This is {what}, because the script has no evaluator and does not call run.keep_model()."
         return {"": _Kept(player.averages[0] if player.averages else player, note=note)}
 
     def _measuring(self, kept: _Kept) -> dict[str, Any]:
         """The BatchNorm layers that train, and the inputs to measure them on."""
-        owners = [each for each in self.players.values() if kept.model in (each, *each.averages)]
+        owners = [player for player in self.players.values() if kept.model in (player, *player.averages)]
         layers = dict(owners[0].network.named_modules()) if owners else {}
         norms = [name for name, layer in layers.items() if isinstance(layer, BatchNorm) and layer.training]
         batches, are_all = kept.stored_inputs if norms else ([], True)

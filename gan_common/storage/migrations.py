@@ -29,7 +29,7 @@ def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
         if "data" in facts and (not facts["data"].get("classes") or config.get("script") == "train_dcgan"):
             # The run used no labels, so it does not matter that more kinds of label are found now.
             facts = facts | {
-                "data": {key: each for key, each in facts["data"].items() if key not in ("classes", "labels")}
+                "data": {key: value for key, value in facts["data"].items() if key not in ("classes", "labels")}
             }
         return config | {"scores": scores, "facts": facts}
     return config
@@ -45,7 +45,7 @@ def typed_data_paths(config: dict[str, Any]) -> list[str]:
     settings = config.get("recipe", {}) | config.get("options", {})
     names = ("data", "test_data", "data_a", "data_b", "source", "target", "target_test")
     values = [settings.get(name) for name in names]
-    return [each for each in tree_leaves(values) if each and isinstance(each, str)]
+    return [leaf for leaf in tree_leaves(values) if leaf and isinstance(leaf, str)]
 
 
 def preset_of_an_early_run(

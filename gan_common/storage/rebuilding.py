@@ -69,8 +69,8 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> str | None:
             name = f"{path}.{key}" if path else key
             if name in weights and (buffer is None or not buffer.numel()):  # a forward pass has filled it
                 setattr(layer, key, torch.empty_like(weights[name]))
-    shapes = {key: tuple(each.shape) for key, each in network.state_dict().items()}
-    saved = {key: tuple(each.shape) for key, each in weights.items()}
+    shapes = {key: tuple(tensor.shape) for key, tensor in network.state_dict().items()}
+    saved = {key: tuple(weight.shape) for key, weight in weights.items()}
     if misfits := [key for key in shapes | saved if shapes.get(key) != saved.get(key)]:
         return some_of([f"{key} is {shapes.get(key, 'absent')} and was {saved.get(key, 'absent')}" for key in misfits])
     network.load_state_dict(weights)
@@ -149,7 +149,7 @@ def _import(file_and_name: str) -> Callable[..., nn.Module]:
     finally:
         sys.path.remove(str(path.parent))
     if not callable(getattr(module, name, None)):
-        defined = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == spec.name]
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
         raise UserError(f"{file} has no class or function {name!r}. It defines: {some_of(defined, 20) or 'none'}.")
     return getattr(module, name)
 
@@ -159,8 +159,8 @@ def make_check(network: nn.Module, called_with: Signature) -> dict[str, Any] | N
     twin = _on_cpu(network)
     rows = max(group_size([twin]), 2)
     outputs = _outputs(twin, called_with, rows)
-    is_usable = outputs and all(each.isfinite().all() for each in outputs)
-    return {"rows": rows, "outputs": [each.tolist() for each in outputs]} if is_usable else None
+    is_usable = outputs and all(output.isfinite().all() for output in outputs)
+    return {"rows": rows, "outputs": [output.tolist() for output in outputs]} if is_usable else None
 
 
 def _failure_of_check(network: nn.Module, called_with: Signature, check: dict[str, Any]) -> str | None:
@@ -186,9 +186,9 @@ def _on_cpu(network: nn.Module) -> nn.Module:
 def _outputs(network: nn.Module, called_with: Signature, rows: int) -> list[Tensor]:
     args, kwargs = example(called_with, rows)
     with _float32(), repeatable(torch.device("cpu"), "check"):
-        outputs = [each.flatten().float() for each in tree_leaves(network(*args, **kwargs)) if isinstance(each, Tensor)]
+        outputs = [leaf.flatten().float() for leaf in tree_leaves(network(*args, **kwargs)) if isinstance(leaf, Tensor)]
     # The stride is odd, so that the values do not all come from one column of an image.
-    return [each[:: len(each) // _VALUES_PER_OUTPUT | 1][:_VALUES_PER_OUTPUT] for each in outputs if len(each)]
+    return [output[:: len(output) // _VALUES_PER_OUTPUT | 1][:_VALUES_PER_OUTPUT] for output in outputs if len(output)]
 
 
 @contextmanager

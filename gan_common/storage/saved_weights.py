@@ -47,7 +47,7 @@ def read_weights(names: list[str]) -> SavedWeights:
         path.stem if path.stem != paths[index - 1].stem else f"file {index + 1}" for index, path in enumerate(paths)
     ]
     tensors = {
-        f"{stem}.{key}": each for stem, file in zip(stems, files, strict=True) for key, each in file.tensors.items()
+        f"{stem}.{key}": tensor for stem, file in zip(stems, files, strict=True) for key, tensor in file.tensors.items()
     }
     return SavedWeights(tensors, next((file.classes for file in files if file.classes), None), files[0].settings)
 
@@ -79,7 +79,7 @@ def _read(path: Path) -> SavedWeights:
 
 def _read_folder(path: Path) -> tuple[Any, list[str] | None]:
     if (path / "b-to-a" / "model.safetensors").exists():  # CycleGAN exports its two generators apart
-        first, second = (load_file(each / "model.safetensors") for each in (path, path / "b-to-a"))
+        first, second = (load_file(folder / "model.safetensors") for folder in (path, path / "b-to-a"))
         return {"first": first, "second": second}, None
     if (path / "model.safetensors").exists():
         return _read_file(path / "model.safetensors")
@@ -110,18 +110,18 @@ def _read_file(path: Path) -> tuple[Any, list[str] | None]:
 
 
 def _networks(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: each["network"] for name, each in state.items() if isinstance(each, dict) and "network" in each}
+    return {name: part["network"] for name, part in state.items() if isinstance(part, dict) and "network" in part}
 
 
 def _classes_of_run(path: Path) -> list[str] | None:
     if not (path / "config.json").exists():
         return None
     facts = read_config(path / "config.json")["facts"].values()
-    return next((each["classes"] for each in facts if each.get("classes")), None)
+    return next((topic["classes"] for topic in facts if topic.get("classes")), None)
 
 
 def _config_beside(path: Path) -> dict[str, Any]:
-    """Of the run or the export that is at this path, or that this file is of."""
+    """The config of the run or the export that is at this path, or that holds this file."""
     folder = path if path.is_dir() else path.absolute().parent
     with suppress(UserError):
         if path.is_dir() or path.suffix == ".safetensors":
@@ -134,5 +134,5 @@ def _flatten(value: Any, key: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield key.removeprefix("."), value
     elif isinstance(value, dict | list | tuple):
-        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(each, f"{key}.{name}")
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(inner, f"{key}.{name}")

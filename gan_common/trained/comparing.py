@@ -58,14 +58,14 @@ def compare_runs(
         keys: What to plot, as metrics.jsonl names it. By default, the scores that have a direction and the losses.
         along: The horizontal axis: updates, images seen or wall time.
         by: "experiment" gives the mean and the standard deviation of runs that differ only by seed, and "run" each run.
-        format: The table's: "text", "markdown" or "csv".
+        format: How to write the table: "text", "markdown" or "csv".
     """
     key_of_axis, label = _AXES[along]
     names = {Path(folder).expanduser().resolve(): str(folder) for folder in folders}  # each counts once
     runs = [LoggedRun(name, keys, key_of_axis) for name in names.values()]
     keys = _keep_unlike_fids_apart(runs, keys)
     logged = sorted({key for run in runs for key, value in run.final.items() if not isinstance(value, str)})
-    reported = {key: each["better"] for run in runs for key, each in run.config["scores"].items()}
+    reported = {key: score["better"] for run in runs for key, score in run.config["scores"].items()}
     scores = {key: better for key, better in reported.items() if key in logged}
     losses = [key for key in logged if is_a_players_loss(key, logged)]
     experiments = as_experiments(runs, are_apart=by == "run")
@@ -90,7 +90,7 @@ def save_comparison(chart: Image.Image, folders: Sequence[str | os.PathLike[str]
     if output and output.exists():
         raise UserError(f"{output} exists already. Choose another --output.")
     numbered = (Path("comparison.png" if number == 1 else f"comparison-{number}.png") for number in count(1))
-    path = output or next(each for each in numbered if not os.path.lexists(each))
+    path = output or next(candidate for candidate in numbered if not os.path.lexists(candidate))
     configs = [read_config(Path(folder, "config.json").expanduser()) for folder in folders]
     refuse_inside_data(path, [data for config in configs for data in data_paths_of_run(config)], "--output")
     write_new(path, encoded(chart))
@@ -122,7 +122,7 @@ def _panel(experiments: list[Experiment], key: str) -> dict[str, list]:
 
 def _warn_of_unlike_runs(experiments: list[Experiment]) -> None:
     seen: dict[str, set[str]] = defaultdict(set)
-    for run in (run for each in experiments for run in each.runs):
+    for run in (run for experiment in experiments for run in experiment.runs):
         for key, value in run.protocols().items():
             seen[key].add(value)
     differing = {key.rpartition("/")[2].replace("_", " ") for key, values in seen.items() if len(values) > 1}
@@ -136,7 +136,7 @@ def _warn_of_unlike_runs(experiments: list[Experiment]) -> None:
 def comparison_table(experiments: list[Experiment], scores: Mapping[str, str | None], format: TableFormat) -> str:
     """A best value is shown only for a score by which a run chose a model to keep. The best of any other, such as an
     accuracy on test labels, belongs to no model that the user has, and would flatter the method."""
-    kept = {key for each in experiments for run in each.runs for key in run.kept_scores}
+    kept = {key for experiment in experiments for run in experiment.runs for key in run.kept_scores}
     differing, rows = differing_settings(experiments), []
     for experiment in experiments:
         runs = experiment.runs
@@ -156,7 +156,7 @@ def comparison_table(experiments: list[Experiment], scores: Mapping[str, str | N
                     row[f"{key}, best"] += f" at step {bests[0][1]:.0f}"
         missing = "" if format == "csv" else "-"
         rows.append(row | {name: experiment.setting(name, missing) for name in differing if name not in row})
-    if len({each.runs[0].experiment() for each in experiments}) > 1:
+    if len({experiment.runs[0].experiment() for experiment in experiments}) > 1:
         for row, experiment in zip(rows, experiments, strict=True):
             row["experiment_hash"] = experiment.runs[0].experiment()
     table: list[list[Any]] = [list(rows[0]), *(list(row.values()) for row in rows)]
@@ -185,15 +185,15 @@ def _cells(name: str, values: list[float], runs: int, format: TableFormat) -> di
         return {f"{name} {part}": value for part, value in parts.items()}
     if mean is None:
         return {name: "-"}
-    if broken := sum(not math.isfinite(each) for each in values):
+    if broken := sum(not math.isfinite(value) for value in values):
         return {name: f"not finite in {broken} of {runs}" if runs > 1 else "not finite"}
     text = f"{mean:.4g}" if spread is None else f"{mean:.4g} ± {float(f'{spread:.2g}'):g}"
     return {name: f"{text} ({len(values)} of {runs})" if len(values) < runs else text}
 
 
 def _as_text(rows: Rows) -> str:
-    """With a column for each experiment, or a row if that is narrower."""
-    narrower = min(list(zip(*rows, strict=True)), rows, key=lambda each: sum(width + 2 for width in _widths(each)))
+    """The table has a column for each experiment, or a row for each if that is narrower."""
+    narrower = min(list(zip(*rows, strict=True)), rows, key=lambda rows: sum(width + 2 for width in _widths(rows)))
     return "\n".join("  ".join(map(str.ljust, row, _widths(narrower))).rstrip() for row in narrower)
 
 
@@ -256,11 +256,11 @@ def mean_and_spread(curves: Curves) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
     Further on, the mean would jump wherever a run ends. Between its own points a run is interpolated.
     """
-    curves = [_smoothed(each) for each in curves]
-    x = np.unique(np.concatenate([each[:, 0] for each in curves]))
-    first, last = max(each[0, 0] for each in curves), min(each[-1, 0] for each in curves)
+    curves = [_smoothed(curve) for curve in curves]
+    x = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
     x = x[(first <= x) & (x <= last)] if first <= last else np.array([(first + last) / 2])  # one score each, by time
-    values = np.stack([np.interp(x, *each.T) for each in curves])
+    values = np.stack([np.interp(x, *curve.T) for curve in curves])
     return x, values.mean(0), values.std(0, ddof=min(len(curves) - 1, 1))
 
 

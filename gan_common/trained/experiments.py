@@ -46,7 +46,7 @@ class LoggedRun:
         """Give a score another key."""
         self.final[name], self._points[name] = self.final.pop(key), self._points.pop(key, array("d"))
         self.config["scores"][name] = self.config["scores"].pop(key)
-        self.kept_scores = {name if each == key else each for each in self.kept_scores}
+        self.kept_scores = {name if score == key else score for score in self.kept_scores}
 
     def layout(self) -> dict[str, Any]:
         config = self.config
@@ -73,7 +73,7 @@ class LoggedRun:
         if "code_hash" in config:
             return config["experiment_hash"]
         # An earlier release left the code out of that hash, or had none. Its runs group with their own kind.
-        facts = {topic: each for topic, each in config["facts"].items() if topic.partition("/")[0] != "evaluation"}
+        facts = {topic: facts for topic, facts in config["facts"].items() if topic.partition("/")[0] != "evaluation"}
         recipe = config.get("experiment_hash") or digest(config["recipe"] | {"seed": None}, facts)
         return digest(recipe, self._code)[:12]
 
@@ -109,8 +109,8 @@ def as_experiments(runs: list[LoggedRun], *, are_apart: bool) -> list[Experiment
 
 
 def differing_settings(experiments: Sequence[Experiment]) -> list[str]:
-    names = dict.fromkeys(name for each in experiments for run in each.runs for name in run.settings())
-    return [name for name in names if len({each.setting(name) for each in experiments}) > 1]
+    names = dict.fromkeys(name for experiment in experiments for run in experiment.runs for name in run.settings())
+    return [name for name in names if len({experiment.setting(name) for experiment in experiments}) > 1]
 
 
 def _split(runs: list[LoggedRun], key: Callable[[LoggedRun], Hashable]) -> list[list[LoggedRun]]:
@@ -127,13 +127,15 @@ def _repeats_a_seed(runs: list[LoggedRun]) -> bool:
 def _name(experiments: list[Experiment]) -> None:
     """A lone run goes by its folder. Several go by the settings that differ, if those are few and tell them apart."""
     differing = differing_settings(experiments)
-    settings = [each.runs[0].settings() for each in experiments]
-    described = [" ".join(setting_text(name, each[name]) for name in differing if name in each) for each in settings]
+    settings = [experiment.runs[0].settings() for experiment in experiments]
+    described = [
+        " ".join(setting_text(name, values[name]) for name in differing if name in values) for values in settings
+    ]
     counts = Counter(described)
-    for each, description in zip(experiments, described, strict=True):
-        if len(each.runs) == 1:
-            each.name = each.runs[0].name
+    for experiment, description in zip(experiments, described, strict=True):
+        if len(experiment.runs) == 1:
+            experiment.name = experiment.runs[0].name
         elif 0 < len(description) <= _LONGEST_NAME and counts[description] == 1:
-            each.name = description
+            experiment.name = description
         else:
-            each.name = f"{each.runs[0].name} and {len(each.runs) - 1} more"
+            experiment.name = f"{experiment.runs[0].name} and {len(experiment.runs) - 1} more"

@@ -41,7 +41,10 @@ class GeneratorInputs:
         args = tensors_in((description["signature"] or {}).get("args", []))
         if arguments and not (args and "noise" in args[0]):
             args = signature_of_ours(arguments)["args"]
-        noises = [Noise(each["noise"], tuple(each["shape"])) for each in takewhile(lambda each: "noise" in each, args)]
+        noises = [
+            Noise(argument["noise"], tuple(argument["shape"]))
+            for argument in takewhile(lambda given: "noise" in given, args)
+        ]
         classes = classes_of(description)
         match args[len(noises) :]:
             case [] if noises:

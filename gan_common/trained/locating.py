@@ -88,7 +88,7 @@ def _run_and_name(path: Path) -> tuple[Path, str]:
 def _chosen(file: Path, models: dict[str, Any], name: str) -> dict[str, Any]:
     if not models:
         raise UserError(_how_to_export(file))
-    by_folder = {key.replace("_", "-"): each for key, each in models.items()}  # b_to_a is exported as b-to-a
+    by_folder = {key.replace("_", "-"): saved for key, saved in models.items()}  # b_to_a is exported as b-to-a
     saved = by_folder.get(name.replace("_", "-")) if name else next(iter(models.values()))
     if saved is None:
         others = f", or one of these in place of {name}: {some_of(list(by_folder), 10)}" if len(models) > 1 else ""

@@ -179,7 +179,7 @@ class TrainedModel:
         conditions = self.inputs.conditions(classes, embeddings)
         _require_numbers(min(frames, stops), number)
         points = self._noises([(seed, number), *((seed, number, stop) for stop in range(1, stops))])
-        paths = [_loop(each, frames, noise) for each, noise in zip(points, self.inputs.noises, strict=True)]
+        paths = [_loop(stops, frames, noise) for stops, noise in zip(points, self.inputs.noises, strict=True)]
         return self._pictures(paths, conditions, [number] * (stops * frames), seed, truncation)
 
     def translate(self, picture: Image.Image) -> Image.Image:
@@ -315,7 +315,7 @@ class TrainedModel:
             finally:
                 network.truncation = usual
         else:
-            centres = [0.5 if each.distribution == "uniform" else 0.0 for each in self.inputs.noises]
+            centres = [0.5 if noise.distribution == "uniform" else 0.0 for noise in self.inputs.noises]
             yield [centre + truncation * (noise - centre) for noise, centre in zip(noises, centres, strict=True)]
 
     def _pictures(
@@ -327,7 +327,7 @@ class TrainedModel:
                 inputs = [*inputs, conditions[torch.tensor(numbers) % len(conditions)]]
             for start in range(0, len(numbers), _CHUNK):
                 rows = torch.arange(start, start + _CHUNK).clamp(max=len(numbers) - 1)
-                chunk = [each[rows].to(weight if each.is_floating_point() else weight.device) for each in inputs]
+                chunk = [tensor[rows].to(weight if tensor.is_floating_point() else weight.device) for tensor in inputs]
                 with repeatable(weight.device, "sample", int(seed), int(numbers[start])):  # for noise in the network
                     pictures += map(as_picture, self.pixels(chunk).cpu().numpy())
         return pictures[: len(numbers)]

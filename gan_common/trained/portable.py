@@ -71,7 +71,7 @@ def write_portable(model: TrainedModel, settings: PortableSettings) -> None:
         raise UserError(f"{output} exists already. Choose another --output.")
     model.refuse_inside_data(output, "--output")
     inputs, classes = _inputs_of(model, settings.image_size), classes_of(model.config)
-    takes = " and ".join(f"{name} ({_shape_text(each['shape'])})" for name, each in inputs.items())
+    takes = " and ".join(f"{name} ({_shape_text(described['shape'])})" for name, described in inputs.items())
     facts = {key: model.config[key] for key in ("architecture", "step")} | {"inputs": inputs, "classes": classes}
     network = _OneOutput(plain_copy(model.network)).to(_CPU, torch.float32).eval()
     for weight in network.parameters():
@@ -79,7 +79,7 @@ def write_portable(model: TrainedModel, settings: PortableSettings) -> None:
 
     def example(batch: int, attempt: int = 0) -> tuple[Tensor, ...]:
         with repeatable(_CPU, "portable", batch, attempt):
-            return tuple(_draw(each, batch, len(classes)) for each in inputs.values())
+            return tuple(_draw(described, batch, len(classes)) for described in inputs.values())
 
     with waiting(f"Exporting to {format}"):
         try:
@@ -117,17 +117,17 @@ def _inputs_of(model: TrainedModel, image_size: int | tuple[int, int] | None) ->
     if not signature:
         raise UserError(f"{model.folder} does not say what its network takes. Give run.finish() an example=.")
     inputs: _Inputs = {}
-    for each in tensors_in(signature["args"]):
-        if "noise" in each:
+    for described in tensors_in(signature["args"]):
+        if "noise" in described:
             name = "noise"
-        elif each["dtype"] != "float":
+        elif described["dtype"] != "float":
             name = "labels"
         else:
-            name = {1: "embeddings", 3: "images"}.get(len(each["shape"]), "input")
+            name = {1: "embeddings", 3: "images"}.get(len(described["shape"]), "input")
         if name == "images" and image_size is not None:
             sides = (image_size, image_size) if isinstance(image_size, int) else image_size
-            each = each | {"shape": [each["shape"][0], *sides]}
-        inputs[f"{name}_{len(inputs) + 1}" if name in inputs else name] = each
+            described = described | {"shape": [described["shape"][0], *sides]}
+        inputs[f"{name}_{len(inputs) + 1}" if name in inputs else name] = described
     if image_size is not None and "images" not in inputs:
         raise UserError("This network takes no images, and makes them at its own size. Leave out --image-size.")
     return inputs
@@ -163,7 +163,7 @@ def _traced(network: nn.Module, example: tuple[Tensor, ...]) -> ExportedProgram:
 
 def _as_pt2(program: ExportedProgram, facts: dict[str, Any]) -> tuple[bytes, _Function]:
     """The file's content, and what it computes when it is loaded again."""
-    graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    graphs = [layer.graph for layer in program.graph_module.modules() if isinstance(layer, torch.fx.GraphModule)]
     for graph in graphs:
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)  # it has this machine's paths
@@ -179,8 +179,8 @@ def _as_onnx(program: ExportedProgram, facts: dict[str, Any]) -> tuple[bytes, _F
     names = list(facts["inputs"])
     try:
         converted: Any = torch.onnx.export(program, input_names=names, output_names=["output"], verbose=False)
-        for each in (*converted.model.graph.inputs, *converted.model.graph.outputs):
-            each.shape = type(each.shape)(["batch", *each.shape[1:]])
+        for value in (*converted.model.graph.inputs, *converted.model.graph.outputs):
+            value.shape = type(value.shape)(["batch", *value.shape[1:]])
         for node in converted.model.graph.all_nodes():
             node.metadata_props.clear()  # they have this machine's paths
         converted.model.metadata_props["model.json"] = json.dumps(facts)
@@ -203,7 +203,7 @@ def _checked_gap(
     gaps = []
     for attempt in range(_ATTEMPTS):
         try:
-            expected, found = (_call(each, example(batch, attempt)) for each in (network, loaded))
+            expected, found = (_call(function, example(batch, attempt)) for function in (network, loaded))
             torch.testing.assert_close(found.shape, expected.shape, msg=f"it gives the shape {tuple(found.shape)}")
         except Exception as error:  # runtimes raise many kinds
             raise _failure(batch, first_line(error)) from error

@@ -163,11 +163,11 @@ def _embed_prompts(model: TrainedModel, settings: SampleSettings) -> np.ndarray:
         raise UserError('--prompt needs some text, as in --prompt "a red tulip", and no --embedding beside it.')
     if len(settings.prompt) > 1:
         say(f"The images take these prompts in turn: {', '.join(map(repr, settings.prompt))}")
-    return model.text_model(settings.text_model).embed([" ".join(each.split()) for each in settings.prompt])
+    return model.text_model(settings.text_model).embed([" ".join(prompt.split()) for prompt in settings.prompt])
 
 
 def _grid(pictures: list[Image.Image], columns: int) -> Image.Image:
-    pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(each)) for each in pictures]))
+    pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(picture)) for picture in pictures]))
     return picture_grid(pixels.permute(0, 3, 1, 2), columns)
 
 

@@ -160,10 +160,14 @@ def _real_images(
         raise UserError("This export does not say where its real images are. Pass them as --data SOURCE.")
     column = (settings.embedding_column or recipe.get("embedding_column")) if model.inputs.embedding_dim else None
     asked = {
-        each.name: value for each in fields(DataSettings) if (value := getattr(settings, each.name)) != each.default
+        setting.name: value
+        for setting in fields(DataSettings)
+        if (value := getattr(settings, setting.name)) != setting.default
     }
     asked["value_range"] = model.converter(settings.value_range).value_range
-    own = DataSettings(**{each.name: recipe.get(each.name, each.default) for each in fields(DataSettings)} | asked)
+    own = DataSettings(
+        **{setting.name: recipe.get(setting.name, setting.default) for setting in fields(DataSettings)} | asked
+    )
     plain = replace(DataSettings(channels=own.channels), **asked)
     load = partial(load_images, source, size, embedding_column=column)
     if "text_model" in model.config["data"] and not column:
@@ -182,7 +186,7 @@ def _real_images(
 
 
 def _conditions(takes: GeneratorInputs, real: ImageSet) -> np.ndarray | None:
-    """Those of the real images, as in training."""
+    """The generator gets the real images' labels or embeddings, as in training."""
     if length := takes.embedding_dim:
         if real.embeddings is None or real.embeddings.shape[1] != length:
             raise UserError(f"This generator takes embeddings of {length} numbers. Name them with --embedding-column.")

@@ -89,7 +89,7 @@ class Tiles:
     def _multiple_along(self, axis: int) -> int | None:
         """The number that a side must be a multiple of. None if the network takes only the size that it trained at."""
         side = self._trained[axis]
-        for multiple in (each for each in range(1, side + 1) if side % each == 0):
+        for multiple in (divisor for divisor in range(1, side + 1) if side % divisor == 0):
             if self._takes(axis, side + multiple) and self._takes(axis, side + 2 * multiple):
                 return multiple
         return None
@@ -123,7 +123,7 @@ class Tiles:
 
     def _padded_and_cut_back(self, pixels: np.ndarray) -> np.ndarray:
         height, width = pixels.shape[1:]
-        multiples = [each or trained for each, trained in zip(self._multiples, self._trained, strict=True)]
+        multiples = [multiple or trained for multiple, trained in zip(self._multiples, self._trained, strict=True)]
         size = height + -height % multiples[0], width + -width % multiples[1]
         try:
             result = self._network(_padded(pixels, size))
@@ -196,19 +196,19 @@ class _SharedStatistics(TorchFunctionMode):
         if uses_own_statistics and features.ndim == 4 and len(features) == 1:
             self._calls += 1
             if self._calls <= len(self.known):
-                mean, variance = (each.to(features) for each in self.known[self._calls - 1][:2])
+                mean, variance = (moment.to(features) for moment in self.known[self._calls - 1][:2])
                 return F.batch_norm(features, mean, variance, given["weight"], given["bias"], eps=given["eps"])
             if self._is_measuring:
                 raise _Measured(self._moments(features[0], given.get("num_groups", features.shape[1])))
         return func(*args, **kwargs)
 
     def _moments(self, features: Tensor, groups: int) -> _Moments:
-        """Of the tile's own part, so that no place counts twice."""
+        """The statistics of the tile without its margin, so that no pixel counts twice."""
         rows, columns = map(_at_size, self._spans, features.shape[1:])
         own = features[:, rows, columns].reshape(groups, -1)
         variance, mean = (
-            each.cpu().double().repeat_interleave(len(features) // groups)
-            for each in torch.var_mean(own, 1, correction=0)
+            moment.cpu().double().repeat_interleave(len(features) // groups)
+            for moment in torch.var_mean(own, 1, correction=0)
         )
         return _Moments(mean, variance, own.shape[1])
 
@@ -226,9 +226,9 @@ def _at_size(span: _Span, side: int) -> slice:
 
 
 def _pooled(parts: list[_Moments]) -> _Moments:
-    total = sum(each.places for each in parts)
-    mean = torch.stack([each.mean * each.places for each in parts]).sum(0) / total
-    variance = torch.stack([(each.variance + (each.mean - mean) ** 2) * each.places for each in parts]).sum(0) / total
+    total = sum(part.places for part in parts)
+    mean = torch.stack([part.mean * part.places for part in parts]).sum(0) / total
+    variance = torch.stack([(part.variance + (part.mean - mean) ** 2) * part.places for part in parts]).sum(0) / total
     return _Moments(mean, variance, total)
 
 

@@ -117,7 +117,7 @@ def write_pictures(
             except Exception as error:  # damaged files make decoders raise almost anything
                 unreadable.append(f"{item.name} ({explain_failure(item.name, error)})")
                 continue
-            name = next(each for each in _file_names(item.name) if each.casefold() not in taken)
+            name = next(option for option in _file_names(item.name) if option.casefold() not in taken)
             taken.add(name.casefold())
             if name != next(_file_names(item.name)):
                 renamed.append(f"{item.name} became {name}")

@@ -86,8 +86,8 @@ class Translator:
 
         def read(rows: slice, columns: slice) -> np.ndarray:
             """Each tile is enlarged by itself, so the enlarged picture is never in memory."""
-            left, right = (each * given[1] / width for each in (columns.start, columns.stop))
-            top, bottom = (each * given[0] / height for each in (rows.start, rows.stop))
+            left, right = (edge * given[1] / width for edge in (columns.start, columns.stop))
+            top, bottom = (edge * given[0] / height for edge in (rows.start, rows.stop))
             size = rows.stop - rows.start, columns.stop - columns.start
             return resize_pixels(pixels, size, self._input_kind, box=(left, top, right, bottom))
 
@@ -100,7 +100,7 @@ class Translator:
             raise
         if colours := self._facts.get("output_colours"):
             _round_to_colours(result, torch.tensor(colours, dtype=torch.float32))
-            if all(len(set(each[:3])) == 1 for each in colours):
+            if all(len(set(colour[:3])) == 1 for colour in colours):
                 result = result.convert("L")
         return with_reversed_bits(result) if self._output_kind == "class numbers" else result
 

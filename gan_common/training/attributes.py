@@ -15,7 +15,7 @@ _FIRST = "gan_common_first_values"  # on each layer, so that it goes wherever a 
 
 def watch(network: nn.Module) -> None:
     for layer in network.modules():
-        vars(layer)[_FIRST] = {key: _fingerprint(each) for key, each in unsaved_state_of(layer).items()}
+        vars(layer)[_FIRST] = {key: _fingerprint(value) for key, value in unsaved_state_of(layer).items()}
 
 
 def changed(network: nn.Module) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def restore(network: nn.Module, values: Mapping[str, Any], device: torch.device)
 
 
 class Attributes:
-    """Those of a network that is no player's, as a state that can be tracked."""
+    """The attributes of a network that belongs to no player, as a state that can be tracked."""
 
     def __init__(self, network: nn.Module, device: torch.device) -> None:
         self._network, self._device = network, device

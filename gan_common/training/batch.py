@@ -99,7 +99,7 @@ class Batch(ABC):
         # A compiled graph allows only one backward pass.
         with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
             totals = self._totals(gradients)
-        return [(each / scale).where(each.isfinite().all(), torch.nan) for each in totals]
+        return [(total / scale).where(total.isfinite().all(), torch.nan) for total in totals]
 
     def run(self, purpose: str, work: Work) -> Generator[Any, None, Totals]:
         """Internal: `Grouping.run` on this batch."""

@@ -92,7 +92,7 @@ class RunningStatistics:
         if not gaps:
             return
         layers = [self._layers[number] for number in gaps]
-        running = [each for layer in layers for each in _statistics_of(layer)]
+        running = [statistic for layer in layers for statistic in _statistics_of(layer)]
         counts = [layer.get_buffer("num_batches_tracked") for layer in layers]
         all_moves = torch.cat(list(gaps.values())).nan_to_num_(0, 0, 0)  # an overflow must not stay for ever
         foreach_add_(counts, 1)
@@ -101,7 +101,7 @@ class RunningStatistics:
         for layer, move, count in zip(layers, moves, counts, strict=True):
             if layer.momentum is None:  # then the statistics are the plain mean of all so far
                 move /= count
-        foreach_add_(running, all_moves.split([len(each) for each in running]))
+        foreach_add_(running, all_moves.split([len(statistic) for statistic in running]))
 
     @torch.no_grad()
     def gaps(self, measured: Measured, weight: float) -> dict[int, Tensor]:
@@ -114,7 +114,7 @@ class RunningStatistics:
             alike[tuple(len(means) for means, _ in own)].append(number)
         averages: dict[int, Tensor] = {}
         for numbers in alike.values():
-            running = torch.cat([each for number in numbers for each in _statistics_of(self._layers[number])])
+            running = torch.cat([statistic for number in numbers for statistic in _statistics_of(self._layers[number])])
             tables = [torch.cat(list(chain(*call)), 1) for call in zip(*map(calls.__getitem__, numbers), strict=True)]
             average = (torch.cat(tables) if len(tables) > 1 else tables[0]).mean(0, dtype=running.dtype) - running
             parts = (average if weight == 1 else weight * average).split(

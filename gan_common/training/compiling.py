@@ -34,7 +34,7 @@ class Compiled:
 
     def while_learning(self, inputs: Any) -> AbstractContextManager[Any]:
         """An input that requires grad is how a gradient penalty looks, and compiled graphs have no double backward."""
-        if not any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(inputs)):
+        if not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(inputs)):
             return nullcontext()
         if not self._has_said:
             say(f"{self._name} stays eager where its input requires grad: a gradient penalty can't be compiled.")

@@ -59,9 +59,9 @@ class PassContext:
     def positions_of(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         """A name for some of the micro-batch's tensors that is the same for every micro-batch."""
         positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
-        if not all(id(each) in positions for each in tensors):
+        if not all(id(tensor) in positions for tensor in tensors):
             raise UserError("shared() takes a micro-batch's own tensors, unchanged. Otherwise, call the player itself.")
-        return tuple(positions[id(each)] for each in tensors)
+        return tuple(positions[id(tensor)] for tensor in tensors)
 
 
 def current_context() -> PassContext | None:

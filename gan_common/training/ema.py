@@ -77,4 +77,4 @@ class EMA:
 
 def _weights(network: nn.Module) -> list[Tensor]:
     """A parameter that holds whole numbers has no average."""
-    return [each for each in network.parameters() if each.is_floating_point() or each.is_complex()]
+    return [parameter for parameter in network.parameters() if parameter.is_floating_point() or parameter.is_complex()]

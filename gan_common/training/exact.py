@@ -36,7 +36,7 @@ class ExactSum(GlobalSum):
             return self._tree.collapse()
         totals, *others = self._tree.sums()  # which stay apart until the processes finish the tree
         for terms in others:
-            totals = totals | {name: totals[name] + each if name in totals else each for name, each in terms.items()}
+            totals = totals | {name: totals[name] + term if name in totals else term for name, term in terms.items()}
         return totals
 
     def _over_processes(self, flat: dict[Any, Tensor]) -> Tensor:
@@ -74,8 +74,8 @@ def add_across_processes(branches: list[Tensor], layout: Layout) -> Tensor:
     processes, length = layout.processes, len(branches[0])
     stretch = math.ceil(length / processes)
     if padding := processes * stretch - length:
-        branches = [torch.cat([each, each.new_zeros(padding)]) for each in branches]
-    sent = torch.stack([each.view(processes, stretch) for each in branches], 1) if branches[1:] else branches[0]
+        branches = [torch.cat([branch, branch.new_zeros(padding)]) for branch in branches]
+    sent = torch.stack([branch.view(processes, stretch) for branch in branches], 1) if branches[1:] else branches[0]
     sizes = [_branch_sizes(layout.share_of(rank)) for rank in range(processes)]
     received = sent.new_empty(sum(map(len, sizes)), stretch)
     dist.all_to_all_single(received, sent.view(-1, stretch), list(map(len, sizes)), [len(branches)] * processes)
@@ -96,5 +96,8 @@ def _branch_sizes(leaves: range) -> list[int]:
 
 def _joined(terms: dict[Any, Tensor], like: dict[Any, Tensor]) -> Tensor:
     return torch.cat(
-        [in_memory_order(terms[key]) if key in terms else torch.full_like(each, NOTHING) for key, each in like.items()]
+        [
+            in_memory_order(terms[key]) if key in terms else torch.full_like(tensor, NOTHING)
+            for key, tensor in like.items()
+        ]
     )

@@ -68,7 +68,7 @@ class Grouping:
         if new := set(places) - self.changing:
             self.changing |= new
             layers = {layer for layer, _ in new}
-            self.unknown |= {name: each for name, each in self.networks.items() if layers & set(each.modules())}
+            self.unknown |= {name: net for name, net in self.networks.items() if layers & set(net.modules())}
 
     @property
     def parts(self) -> list[range]:
@@ -94,7 +94,7 @@ class Grouping:
     def run(self, purpose: str, work: Work, batch: Sequence[Tensor]) -> Generator[Any, None, Totals]:
         """Do the work as often as the checks need, and return its sums over all processes. Each must call it."""
         is_due, versions = self.is_due(purpose), list(map(times_changed, batch))
-        originals = [each.detach().clone() for each in batch] if is_due or self._edits_batches else []
+        originals = [tensor.detach().clone() for tensor in batch] if is_due or self._edits_batches else []
         digests = self.digests() if is_due else None
         real = yield from self._attempt(work, self.parts, is_careful=is_due)
         self._edits_batches |= versions != list(map(times_changed, batch))
@@ -147,7 +147,7 @@ class Grouping:
         is_plain = self.device.type == "cpu" and not is_mixed
         gates = trials.opened_gates(self.unknown.values()) if is_joint else {}
         # Full precision takes twice the memory.
-        parts = [each for part in real.parts for each in split(part, 2 if is_mixed and len(part) > 2 else 1)]
+        parts = [piece for part in real.parts for piece in split(part, 2 if is_mixed and len(part) > 2 else 1)]
 
         def trial(parts: list[range], values: Mapping[Tensor, Tensor]) -> Generator[Any, None, trials.Results]:
             with trials.with_values(values), torch.profiler.record_function(trials.TITLE), ExitStack() as modes:
@@ -185,8 +185,8 @@ class Grouping:
     ) -> Generator[Any, None, Pass]:
         """Only a careful pass watches every network, copies the weights that learn, and may wait for the device."""
         networks = self.networks if is_careful else self.unknown
-        parameters = [] if is_careful else [each for network in networks.values() for each in network.parameters()]
-        not_copied = {each for each in parameters if each.requires_grad or each in self.frozen_for_the_turn}
+        parameters = [] if is_careful else [weight for network in networks.values() for weight in network.parameters()]
+        not_copied = {weight for weight in parameters if weight.requires_grad or weight in self.frozen_for_the_turn}
         start = Snapshot(not_copied, self.changing, may_wait=is_careful)
         for name, network in networks.items():
             start.add(name, network)
@@ -203,8 +203,8 @@ class Grouping:
             self._checked.add(calls := hash((*joint.functions, len(numbers), real.is_joint)))
             first = self._first_numbers.setdefault(calls, numbers)
             if numbers != first:
-                moved = [(place, each) for place, each in enumerate(numbers) if each != first[place]]
-                self._stages |= {(calls, place, _stage_of(each)) for place, each in moved}
+                moved = [(place, number) for place, number in enumerate(numbers) if number != first[place]]
+                self._stages |= {(calls, place, _stage_of(value)) for place, value in moved}
         return len(self._checked) + len(self._stages) > known
 
     def _require_unchanged(self, digests: Mapping[str, str]) -> None:
@@ -218,7 +218,7 @@ class Grouping:
 
 
 def _stage_of(number: float) -> tuple[int, int]:
-    """Its distances from 0 and from 1, as powers of 8. A faint branch may be lost in rounding, but not for long."""
+    """A number's distances from 0 and 1, as powers of 8. Rounding may hide a faint branch, but not for long."""
     return math.frexp(number)[1] // 3, math.frexp(max(abs(1 - number), 1e-4))[1] // 3
 
 

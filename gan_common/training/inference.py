@@ -28,7 +28,7 @@ def in_pieces(function: Callable[[Any], Any], chunk: Any, rows: int, most_rows: 
         piece = chunk if rows <= most_rows else _rows_of(chunk, start, stop, rows)
         with at(PassContext(key, range(start, stop), 1, [torch.empty(stop - start)], learns=False, is_inference=True)):
             results.append(function(piece))
-    are_rows = all(isinstance(each, Tensor) and each.ndim for each in tree_leaves(results[0]))
+    are_rows = all(isinstance(leaf, Tensor) and leaf.ndim for leaf in tree_leaves(results[0]))
     return tree_map(lambda *parts: torch.cat(parts), *results) if are_rows and results[1:] else results[0]
 
 
@@ -56,7 +56,7 @@ def settle_for_inference(network: nn.Module, inputs: Iterable[Sequence[Tensor]],
             count(1)
     for norm, calls in seen.items():
         if calls:
-            _set(norm, *(torch.stack(each).mean(0) for each in zip(*map(_unbiased, calls), strict=True)))
+            _set(norm, *(torch.stack(moments).mean(0) for moments in zip(*map(_unbiased, calls), strict=True)))
             norm.get_buffer("num_batches_tracked").fill_(len(calls))
 
 
@@ -113,8 +113,8 @@ def _set(norm: nn.Module, mean: Tensor, variance: Tensor) -> None:
 
 def _pooled(parts: list[Moments]) -> Moments:
     total = sum(count for *_, count in parts)
-    mean = torch.stack([each * (count / total) for each, _, count in parts]).sum(0)
-    spreads = [(variance + (each - mean).square()) * (count / total) for each, variance, count in parts]
+    mean = torch.stack([part_mean * (count / total) for part_mean, _, count in parts]).sum(0)
+    spreads = [(variance + (part_mean - mean).square()) * (count / total) for part_mean, variance, count in parts]
     return mean, torch.stack(spreads).sum(0), total
 
 
@@ -125,9 +125,9 @@ def _unbiased(moments: Moments) -> tuple[Tensor, Tensor]:
 
 def _rows_of(chunk: Any, start: int, stop: int, rows: int) -> Any:
     def is_column_of_text(value: Any) -> bool:
-        return isinstance(value, list | tuple) and len(value) == rows and all(isinstance(each, str) for each in value)
+        return isinstance(value, list | tuple) and len(value) == rows and all(isinstance(cell, str) for cell in value)
 
     chunk = tree_map(
-        lambda each: each[start:stop] if is_column_of_text(each) else each, chunk, is_leaf=is_column_of_text
+        lambda column: column[start:stop] if is_column_of_text(column) else column, chunk, is_leaf=is_column_of_text
     )
     return tree_map_only(Tensor, lambda tensor: tensor[start:stop], chunk)

@@ -44,7 +44,7 @@ class JointPass(TorchFunctionMode):
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.note(function, args, kwargs)
-        if function is torch.autograd.grad and not all(getattr(each, "requires_grad", True) for each in args[1]):
+        if function is torch.autograd.grad and not all(getattr(tensor, "requires_grad", True) for tensor in args[1]):
             raise UserError(
                 "torch.autograd.grad was given an input that does not require grad. The other players are frozen in a "
                 "turn, so their outputs don't.\nCall .requires_grad_() on a penalty's input before the network gets it."
@@ -60,7 +60,7 @@ class JointPass(TorchFunctionMode):
 
     def note(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.functions.append(function)
-        self.numbers += [each for each in (*args, *kwargs.values()) if isinstance(each, (int, float))]
+        self.numbers += [value for value in (*args, *kwargs.values()) if isinstance(value, (int, float))]
 
     def _for_groups(self, context: PassContext, function: Function, args: Any, kwargs: dict[str, Any]) -> Tensor:
         count = context.group_count
@@ -74,7 +74,7 @@ class JointPass(TorchFunctionMode):
             ones = torch.ones_like(args[0][: _rows_of_a_group(len(args[0]), count)])
             mask = torch.cat(self._draw(context, lambda _: function(ones, kwargs["p"])))
             return args[0].mul_(mask) if kwargs["inplace"] else args[0] * mask
-        if tensors := [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]:
+        if tensors := [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]:
 
             def for_one(group: int) -> Tensor:
                 part = partial(_part_of, like=tensors[0], group=group, groups=count)

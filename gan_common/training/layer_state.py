@@ -100,7 +100,7 @@ class Snapshot:
             if self._layers[layer].partition(".")[0] in networks:
                 numbers += [
                     layer.training,
-                    *(each.value for each in saved.values() if isinstance(each.value, int | float)),
+                    *(entry.value for entry in saved.values() if isinstance(entry.value, int | float)),
                 ]
         return numbers
 
@@ -113,7 +113,7 @@ class Snapshot:
         if name in self._places:
             return self._places[name]
         path, _, key = name.rpartition(".")  # only another process has changed it
-        return next(layer for layer, each in self._layers.items() if each == path), key
+        return next(layer for layer, place in self._layers.items() if place == path), key
 
     def _save(self, layer: nn.Module, key: str, value: Any) -> _Saved:
         if not isinstance(value, Tensor):
@@ -159,36 +159,38 @@ class MeanState:
             # An overflow must not stay for ever, so such values are counted and left out. A maximum starts at -inf.
             move = _flat(floats.values()) - _flat(map(self._start.before, floats)).nan_to_num(0, 0, 0)
             table = torch.stack([move.nan_to_num(0, 0, 0), ~move.isfinite()], 1) * groups
-            moves |= zip(floats, table.split([each.numel() for each in floats.values()]), strict=True)
+            moves |= zip(floats, table.split([value.numel() for value in floats.values()]), strict=True)
         return moves
 
     def means(self, sums: Mapping[str, Tensor], others: Others, groups: int) -> dict[str, Any]:
         """From the sums of the moves of so many groups, and their other values."""
         before = {name: self._start.before(name) for name in sums}
-        floats = {name: each for name, each in before.items() if each.is_floating_point()}
+        floats = {name: value for name, value in before.items() if value.is_floating_point()}
         # Rounded up, for a BatchNorm's count of calls in a branch that some groups skipped.
-        means = {name: (each - -sums[name] // groups).to(each) for name, each in before.items() if name not in floats}
+        means = {name: (old - -sums[name] // groups).to(old) for name, old in before.items() if name not in floats}
         if floats:
             flat, (moves, overflows) = _flat(floats.values()), torch.cat([sums[name] for name in floats]).unbind(1)
             mean = (flat.nan_to_num(0, 0, 0) + moves / (groups - overflows)).where(overflows < groups, flat)
-            parts = mean.split([each.numel() for each in floats.values()])
+            parts = mean.split([value.numel() for value in floats.values()])
             means |= {
-                name: part.view(each.shape).to(each) for (name, each), part in zip(floats.items(), parts, strict=True)
+                name: part.view(value.shape).to(value)
+                for (name, value), part in zip(floats.items(), parts, strict=True)
             }
-        for name in sorted({name for each in others for name in each}):
+        for name in sorted({name for other in others for name in other}):
             usual = self._start.before(name)
-            values = [each[name] for each in others if name in each]
+            values = [other[name] for other in others if name in other]
             values += [usual.cpu() if isinstance(usual, Tensor) else usual] * (groups - len(values))
             means[name] = self._mean(name, values)
         return means
 
     def _mean(self, name: str, values: list[Any]) -> Any:
         first = values[0]
-        if all(_are_equal(each, first) for each in values):
+        if all(_are_equal(value, first) for value in values):
             return first
-        if all(isinstance(each, int | float) for each in values) and any(isinstance(each, float) for each in values):
+        are_numbers = all(isinstance(value, int | float) for value in values)
+        if are_numbers and any(isinstance(value, float) for value in values):
             return sum(values) / len(values)
-        if all(_are_alike(each, first) for each in values) and first.is_floating_point():
+        if all(_are_alike(value, first) for value in values) and first.is_floating_point():
             stacked = torch.stack(values)
             mean_of_finite = stacked.where(stacked.isfinite(), torch.nan).nanmean(0)
             return mean_of_finite.where(stacked.isfinite().any(0), first)
@@ -266,19 +268,19 @@ def put_value(layer: nn.Module, key: str, value: Any, device: torch.device) -> N
 def state_of(layer: nn.Module) -> dict[str, Any]:
     parameters = dict(parameter_slots(layer).items())  # TorchScript keeps them in something other than a dict
     attributes = {
-        key: each for key, each in vars(layer).items() if key not in _OF_ANY_MODULE and isinstance(each, _STATE)
+        key: value for key, value in vars(layer).items() if key not in _OF_ANY_MODULE and isinstance(value, _STATE)
     }
-    for key in [key for key, each in attributes.items() if isinstance(each, Tensor)]:
+    for key in [key for key, attribute in attributes.items() if isinstance(attribute, Tensor)]:
         # Weight norm, spectral norm and their like compute `weight` from `weight_v` or `weight_orig` in each pass.
-        if any(each.startswith(f"{key}_") for each in parameters):
+        if any(parameter.startswith(f"{key}_") for parameter in parameters):
             del attributes[key]
     return parameters | dict(buffer_slots(layer).items()) | attributes
 
 
 def unsaved_state_of(layer: nn.Module) -> dict[str, Any]:
     """What the layer's `state_dict` leaves out, with its text."""
-    state = state_of(layer) | {key: each for key, each in vars(layer).items() if isinstance(each, str)}
-    return {key: each for key, each in state.items() if key in vars(layer) or key in unsaved_buffers(layer)}
+    state = state_of(layer) | {key: value for key, value in vars(layer).items() if isinstance(value, str)}
+    return {key: value for key, value in state.items() if key in vars(layer) or key in unsaved_buffers(layer)}
 
 
 def _are_equal(first: Any, second: Any) -> bool:
@@ -295,7 +297,7 @@ def _holder(layer: nn.Module, key: str) -> dict[str, Any]:
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([each.reshape(-1) for each in tensors])
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _are_alike(first: Any, second: Any) -> bool:

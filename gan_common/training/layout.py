@@ -124,12 +124,12 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def split(groups: range, parts: int) -> list[range]:
     """Consecutive ranges whose lengths differ by at most one, longest first."""
-    each, extra = divmod(len(groups), parts)
-    edges = [part * each + min(part, extra) for part in range(parts + 1)]
+    size, extra = divmod(len(groups), parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
     return [groups[start:stop] for start, stop in pairwise(edges)]

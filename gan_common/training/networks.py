@@ -42,7 +42,7 @@ def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
                 f"{path} is TorchScript, which the run can't watch or copy.\n"
                 "Use the plain module, without torch.jit.script or torch.jit.trace."
             )
-    if any(each not in own for group in optimizer.param_groups for each in group["params"]):
+    if any(parameter not in own for group in optimizer.param_groups for parameter in group["params"]):
         raise UserError(
             f"The optimizer given with {title} holds parameters of another network. "
             "Build it from this network's parameters, and join modules that learn together in one nn.Module."
@@ -53,7 +53,7 @@ def prepare(network: nn.Module, accelerator: Accelerator) -> nn.Module:
     """Accelerate gives it autocast. DDP is left out: a process may repeat a pass or split it as the others don't."""
     if accelerator.mixed_precision == "fp16":
         accelerator.native_amp = True  # Accelerate would silently run float32 on a CPU
-    shapes = {f"the shape of {name}": each.shape for name, each in network.named_parameters()}
+    shapes = {f"the shape of {name}": parameter.shape for name, parameter in network.named_parameters()}
     require_agreement({type(network).__name__: shapes})
     for layer in network.modules():
         if type(layer) is nn.SyncBatchNorm:  # a group is normalised by itself, and a pass waits for no other process
@@ -72,7 +72,7 @@ def plain_copy(network: Network) -> Network:
     """Frozen, eager, and without autocast."""
     # Layers keep computed weights and activations, also in lists and dicts, and deepcopy refuses their graphs.
     values = tree_leaves([vars(layer) for layer in network.modules()])
-    copied = {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
+    copied = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf}
     twin = extract_model_from_parallel(copy.deepcopy(network, copied), keep_fp32_wrapper=False)
     return twin.requires_grad_(False)
 
@@ -99,7 +99,7 @@ def is_known(network: nn.Module) -> bool:
 def _has_foreign_hook(layer: nn.Module) -> bool:
     hooks = hooks_before_forward(layer) + hooks_after_forward(layer)
     functions = [hook.func if isinstance(hook, partial) else hook for hook in hooks]
-    return not all(str(getattr(each, "__module__", "")).startswith(_KNOWN_CODE) for each in functions)
+    return not all(str(getattr(function, "__module__", "")).startswith(_KNOWN_CODE) for function in functions)
 
 
 def _iterates_a_spectral_norm(layer: nn.Module) -> bool:
@@ -121,11 +121,11 @@ def choose_memory_format(network: Network, channels_last: bool | None = None) ->
     """Convert in place. The network's outputs stay contiguous, so the code around it never meets the format."""
     if channels_last is None:
         origins = [type(layer).__module__ for layer in network.modules()]
-        is_ours = origins[0].startswith("gan_common.") and all(each.startswith(_KNOWN_MODULES) for each in origins)
+        is_ours = origins[0].startswith("gan_common.") and all(origin.startswith(_KNOWN_MODULES) for origin in origins)
         # On MPS, BatchNorm is wrong on channels-last tensors (pytorch/pytorch#175189).
-        is_on_mps = any(each.is_mps for each in network.parameters())
+        is_on_mps = any(parameter.is_mps for parameter in network.parameters())
         channels_last = is_ours and not is_on_mps and not any(map(_is_instance_norm, network.modules()))
-    weights = [each for each in (*network.parameters(), *network.buffers()) if each.ndim == 4]
+    weights = [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.ndim == 4]
     if channels_last and weights:
         for weight in weights:
             weight.data = weight.data.to(memory_format=torch.channels_last)

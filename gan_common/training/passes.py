@@ -33,7 +33,7 @@ class Pass:
         self, parts: list[range], start: Snapshot, layout: Layout, sums: GlobalSum, device: torch.device, is_trial: bool
     ) -> None:
         self.parts, self.start, self.is_trial = parts, start, is_trial
-        self.is_joint = any(len(each) > 1 for each in parts)
+        self.is_joint = any(len(part) > 1 for part in parts)
         self.watched: list[JointPass] = []  # each joint micro-batch, and the first in any case
         self._layout, self._device = layout, device
         self._sum, self._terms = sums, dict[tuple[str, Any], Tensor]()
@@ -41,7 +41,7 @@ class Pass:
 
     @property
     def obstacle(self) -> str:
-        return next((each.obstacle for each in self.watched if each.obstacle), "")
+        return next((layers.obstacle for layers in self.watched if layers.obstacle), "")
 
     @contextmanager
     def micro_batch(self, context: PassContext) -> Iterator[None]:
@@ -63,26 +63,26 @@ class Pass:
 
     def add(self, kind: str, terms: Mapping[Any, Tensor]) -> None:
         """The current micro-batch's part of some sums over the global batch. The pass takes the tensors over."""
-        self._terms |= {(kind, name): each for name, each in terms.items()}
+        self._terms |= {(kind, name): term for name, term in terms.items()}
 
     def results(self) -> Results:
         """What this process has computed, to compare with another pass."""
         totals, groups = _by_kind(self._sum.own()), len(self._layout.share)
         share = self._layout.fraction(self._layout.share)
-        gradients = [each.flatten() for _, each in sorted(totals["gradient"].items())]
+        gradients = [gradient.flatten() for _, gradient in sorted(totals["gradient"].items())]
         results = {GRADIENT: torch.cat(gradients)} if gradients else {}
-        results |= {f"its {name}": each / share for name, each in totals["logged"].items()}
-        results |= {f"its result {name + 1}": each / share for name, each in totals["result"].items()}
+        results |= {f"its {name}": total / share for name, total in totals["logged"].items()}
+        results |= {f"its result {name + 1}": total / share for name, total in totals["result"].items()}
         state = self._state.means(totals["state"], self._state.others, groups)
-        return results | {name: torch.as_tensor(math.nan if each is None else each) for name, each in state.items()}
+        return results | {name: torch.as_tensor(math.nan if value is None else value) for name, value in state.items()}
 
     def finish(self, note: str) -> tuple[Totals, list[str], list[str]]:
         """Every process must call it. Sets the layers' state. Returns the sums, that state's names and all notes."""
-        totals, from_each = self._sum.total((self._state.others, note), self._device)
-        by_kind, others = _by_kind(totals), [each for own, _ in from_each for each in own]
+        totals, by_process = self._sum.total((self._state.others, note), self._device)
+        by_kind, others = _by_kind(totals), [item for own, _ in by_process for item in own]
         state = self._state.means(by_kind["state"], others, self._layout.groups)
         self.start.put(state, self._device)
-        return by_kind, list(state), [each for _, each in from_each]
+        return by_kind, list(state), [theirs for _, theirs in by_process]
 
 
 @contextmanager

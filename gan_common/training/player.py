@@ -84,8 +84,8 @@ class Player:
         self.averages: list[Any] = []  # its EMAs, which checkpoints hold even if the script does not track them
         self._accelerator = accelerator
         self._began_in_train_mode = network.training
-        tables = [each for each in network.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        self._sparse = {each.weight for each in tables if each.sparse}  # their gradients are added up as dense ones
+        tables = [layer for layer in network.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+        self._sparse = {table.weight for table in tables if table.sparse}  # their gradients are added up as dense ones
         self._name, self.turns = "", Turns(accelerator)  # until it is tracked
         self.compiled: Compiled | None = None  # with --compile
         self._statistics = RunningStatistics(network)
@@ -162,8 +162,8 @@ class Player:
         turn.finished += 1
         if (context := current_context()) and context.is_trial:
             turn.gradient_versions = gradient_versions(self.network)
-        values = {key: each.detach().to(torch.get_default_dtype()) for key, each in {"loss": loss, **logged}.items()}
-        means = foreach_mul([each.mean() if each.ndim else each for each in values.values()], turn.fraction)
+        values = {key: value.detach().to(torch.get_default_dtype()) for key, value in {"loss": loss, **logged}.items()}
+        means = foreach_mul([value.mean() if value.ndim else value for value in values.values()], turn.fraction)
         turn.logged = dict(zip(values, means, strict=True))
 
     def logged(self, key: str) -> Tensor:
@@ -284,7 +284,9 @@ class Player:
 
     def frozen_names(self) -> list[str]:
         """Internal."""
-        return [name for name, each in self.network.named_parameters(remove_duplicate=False) if not each.requires_grad]
+        return [
+            name for name, weight in self.network.named_parameters(remove_duplicate=False) if not weight.requires_grad
+        ]
 
     def report(self) -> dict[str, float]:
         """Internal: the latest of each value that was logged since the last report."""
@@ -352,10 +354,12 @@ class Player:
                     check_untouched(turn, self.network)
                 a_pass.add("logged", turn.logged)
                 a_pass.add("statistics", self._statistics.gaps(measured, turn.fraction))
-                gradients = {n: each.grad for n, each in enumerate(self.network.parameters()) if each.grad is not None}
+                gradients = {
+                    n: weight.grad for n, weight in enumerate(self.network.parameters()) if weight.grad is not None
+                }
                 turn.has_gradient = bool(gradients)
                 if layout.is_exact or turn.started == turn.length:  # or else they add up in `.grad`
-                    a_pass.add("gradient", {number: each.to_dense() for number, each in gradients.items()})
+                    a_pass.add("gradient", {number: gradient.to_dense() for number, gradient in gradients.items()})
                     self.network.zero_grad()
                     turn.has_gradient = False
         self._kept = {}  # the kept graphs are spent
@@ -374,7 +378,7 @@ class Player:
                 torch.enable_grad(),
                 self._statistics.recording() as measured,
             ):
-                output = self._forward(*(context.tensors[each] for each in call.positions))
+                output = self._forward(*(context.tensors[position] for position in call.positions))
         self._kept[call] = output, measured
         return output, measured
 

@@ -81,7 +81,7 @@ def repeatable(device: torch.device, *key: int | str) -> Iterator[None]:
 
 
 def require_repeated(what: str, first: Any, second: Any) -> None:
-    """Of two answers to one request for data."""
+    """Refuse two different answers to one request for data."""
     (ones, structure), (others, other_structure) = tree_flatten(first), tree_flatten(second)
     if structure != other_structure or not all(map(_are_close, ones, others)):
         raise UserError(

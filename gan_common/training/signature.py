@@ -44,7 +44,7 @@ def remember(network: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
         vars(network)[_ATTRIBUTE] = describe(args, kwargs, batch)
         return
     known, context = of(network), current_context()
-    has_constants = any(isinstance(each, int | float) for each in (*args, *kwargs.values()))
+    has_constants = any(isinstance(value, int | float) for value in (*args, *kwargs.values()))
     if known and has_constants and context and context.groups.start == 0:  # which is the same group on every layout
         latest = describe(args, kwargs, batch)
         if latest and _without_numbers(latest) == _without_numbers(known):
@@ -52,7 +52,7 @@ def remember(network: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
 
 
 def _without_numbers(signature: Signature) -> Signature:
-    return tree_map(lambda each: 0 if type(each) in (int, float) else each, signature)
+    return tree_map(lambda leaf: 0 if type(leaf) in (int, float) else leaf, signature)
 
 
 @contextmanager
@@ -81,13 +81,13 @@ def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None
             noise = batch.noise_behind(value) if isinstance(batch, DrawnBatch) else None
             return {"shape": list(value.shape[1:]), "dtype": dtype} | ({"noise": noise.distribution} if noise else {})
         if isinstance(value, list | tuple):
-            return {"list": [argument(each) for each in value]}
+            return {"list": [argument(item) for item in value]}
         if isinstance(value, int | float | str | None):
             return {"value": value}
         raise TypeError
 
     try:
-        return {"args": list(map(argument, args)), "kwargs": {name: argument(each) for name, each in kwargs.items()}}
+        return {"args": list(map(argument, args)), "kwargs": {name: argument(given) for name, given in kwargs.items()}}
     except TypeError:
         return None
 
@@ -95,11 +95,11 @@ def describe(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch | None
 def tensors_in(args: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The arguments that a caller must supply, in order: lists are opened, and constants are left out."""
     found = []
-    for each in args:
-        if "list" in each:
-            found += tensors_in(each["list"])
-        elif "value" not in each:
-            found.append(each)
+    for argument in args:
+        if "list" in argument:
+            found += tensors_in(argument["list"])
+        elif "value" not in argument:
+            found.append(argument)
     return found
 
 
@@ -115,11 +115,11 @@ def generate(network: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
 
     def argument(described: dict[str, Any]) -> Any:
         if "list" in described:
-            return [argument(each) for each in described["list"]]
+            return [argument(item) for item in described["list"]]
         return next(remaining) if "shape" in described else described["value"]
 
     if len(tensors_in(signature["args"])) == len(inputs):
-        constants = {name: each["value"] for name, each in signature["kwargs"].items() if "value" in each}
+        constants = {name: given["value"] for name, given in signature["kwargs"].items() if "value" in given}
         output = network(*map(argument, signature["args"]), **constants)
     else:
         output = network(*inputs)
@@ -135,11 +135,13 @@ def example(signature: Signature, rows: int) -> tuple[list[Any], dict[str, Any]]
     def argument(described: dict[str, Any]) -> Any:
         match described:
             case {"list": items}:
-                return [argument(each) for each in items]
+                return [argument(item) for item in items]
             case {"shape": shape, "dtype": "float"}:
                 return torch.tensor(rng.uniform(-1, 1, (rows, *shape)), dtype=torch.float32)
             case {"shape": shape, "dtype": name}:
                 return torch.zeros(rows, *shape, dtype=getattr(torch, name))
         return described["value"]
 
-    return list(map(argument, signature["args"])), {name: argument(each) for name, each in signature["kwargs"].items()}
+    return list(map(argument, signature["args"])), {
+        name: argument(given) for name, given in signature["kwargs"].items()
+    }

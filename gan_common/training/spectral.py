@@ -122,4 +122,6 @@ def _iterate(module: nn.Module, norm: SpectralNormParametrization | SpectralNorm
 def plain_key(key: str) -> str:
     """The name that a tensor has without DDP, torch.compile and spectral norm."""
     key = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-    return next((key.removesuffix(each) + "weight" for each in _SPECTRAL_SPELLINGS if key.endswith(each)), key)
+    return next(
+        (key.removesuffix(spelling) + "weight" for spelling in _SPECTRAL_SPELLINGS if key.endswith(spelling)), key
+    )

@@ -54,7 +54,7 @@ class DrawnBatch(Batch):
         if groups in self._before:
             micro = MicroBatch(**self._before[groups])
         else:
-            around = next(each for each in self.layout.micro_batches if groups.start in each)
+            around = next(part for part in self.layout.micro_batches if groups.start in part)
             micro = MicroBatch(**cut(self._before[around], around, groups))
         if not is_trial:
             self._by_groups[groups] = micro
@@ -115,14 +115,14 @@ class Step:
             drawn = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
         self._batches += 1
         count = len(self.layout.micro_batches)
-        micro_batches = [MicroBatch(**{name: each[index] for name, each in drawn.items()}) for index in range(count)]
+        micro_batches = [MicroBatch(**{name: value[index] for name, value in drawn.items()}) for index in range(count)]
         return DrawnBatch(self._grouping, (self._seed, self.number, self._batches), self.layout, micro_batches, noises)
 
     def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> list[Any]:
         """A value for each micro-batch."""
         if isinstance(stream, list):
-            drawn = [self._draw(f"{name}/{index}", each, noises) for index, each in enumerate(stream)]
-            return [[each[index] for each in drawn] for index in range(len(self.layout.micro_batches))]
+            drawn = [self._draw(f"{name}/{index}", part, noises) for index, part in enumerate(stream)]
+            return [[part[index] for part in drawn] for index in range(len(self.layout.micro_batches))]
         draw = Draw(self._seed, name, self.number, self._draws[name], self.layout, self._device)
         self._draws[name] += 1
         # Ours never draw from a global generator, and looking at the generators takes time in every step.
@@ -136,7 +136,7 @@ class Step:
         if not is_ours and self._grouping.is_due(f"the stream {name}"):
             require_repeated(f"The stream {name}", values, self._values(stream, draw))
         if isinstance(stream, Noise):
-            noises += [(each, stream) for each in values]
+            noises += [(value, stream) for value in values]
         return values
 
     def _values(self, stream: Stream, draw: Draw) -> list[Any]:

@@ -160,7 +160,7 @@ def _permutation(seed: int, stream: str, number: int, length: int, epoch: int) -
 
 
 def cut(values: Any, whole: range, part: range) -> Any:
-    """Of values that hold some groups, the rows in a part of those."""
+    """From values that hold some groups, take the rows of a part of those groups."""
 
     def rows(column: Any) -> Any:
         if not (isinstance(column, Items) or (isinstance(column, Tensor) and column.ndim)):

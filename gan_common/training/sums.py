@@ -36,16 +36,16 @@ class GlobalSum:
         if self._layout.processes == 1:
             return self.own(), [note]
         totals = self._room_for_totals()
-        outline = {name: (each.shape, each.stride(), each.dtype) for name, each in sorted(totals.items())}
+        outline = {name: (total.shape, total.stride(), total.dtype) for name, total in sorted(totals.items())}
         outlines, notes = zip(*from_all_hosts((outline, note)), strict=True)
         for theirs in outlines:
             for name in theirs.keys() - totals.keys():
                 shape, strides, dtype = theirs[name]
                 totals[name] = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
         totals = dict(sorted(totals.items()))
-        for dtype in dict.fromkeys(each.dtype for each in totals.values()):
-            flat = {key: in_memory_order(each) for key, each in totals.items() if each.dtype == dtype}
-            foreach_copy_(list(flat.values()), self._over_processes(flat).split([len(each) for each in flat.values()]))
+        for dtype in dict.fromkeys(total.dtype for total in totals.values()):
+            flat = {key: in_memory_order(total) for key, total in totals.items() if total.dtype == dtype}
+            foreach_copy_(list(flat.values()), self._over_processes(flat).split([len(part) for part in flat.values()]))
         return totals, list(notes)
 
     def _room_for_totals(self) -> dict[Any, Tensor]:

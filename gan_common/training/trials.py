@@ -21,7 +21,7 @@ _NUDGE = 1e-4  # of a weight: enough to round everything anew, and too little to
 
 
 def gaps(results: Results, expected: Results, least: float = 0.0) -> dict[str, float]:
-    """Those that are above `least`, which by default is 7e-5 in float32 and 4e-10 in float64."""
+    """The gaps that are above `least`, which by default is 7e-5 in float32 and 4e-10 in float64."""
     least, found = least or torch.finfo(torch.get_default_dtype()).eps ** 0.6, {}
     for name in expected | results:
         if name not in results or name not in expected or results[name].shape != expected[name].shape:
@@ -48,16 +48,19 @@ def is_repeated(name: str, first: tuple[Results, Results], second: tuple[Results
 
 def nudged_weights(networks: Iterable[nn.Module]) -> dict[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    weights = [each for network in networks for each in network.parameters() if each.is_floating_point()]
-    return {each: each.data * (1 + _NUDGE * torch.randn(each.shape, generator=generator)).to(each) for each in weights}
+    weights = [parameter for network in networks for parameter in network.parameters() if parameter.is_floating_point()]
+    return {
+        weight: weight.data * (1 + _NUDGE * torch.randn(weight.shape, generator=generator)).to(weight)
+        for weight in weights
+    }
 
 
 def opened_gates(networks: Iterable[nn.Module]) -> dict[Tensor, Tensor]:
     """Attention's gate starts at 0 and a fade at 0 or 1, which would hide the layers behind them until later."""
-    layers = [each for network in networks for each in network.modules() if not each.__module__.startswith("torch.")]
-    values = [each for layer in layers for each in state_of(layer).values() if isinstance(each, Tensor)]
-    gates = [each for each in values if each.is_floating_point() and each.numel() == 1]
-    return {each: each.data.where((each < -0.25) | (each > 1), each.data.clamp(0.25, 0.75)) for each in gates}
+    layers = [layer for network in networks for layer in network.modules() if not layer.__module__.startswith("torch.")]
+    values = [value for layer in layers for value in state_of(layer).values() if isinstance(value, Tensor)]
+    gates = [value for value in values if value.is_floating_point() and value.numel() == 1]
+    return {gate: gate.data.where((gate < -0.25) | (gate > 1), gate.data.clamp(0.25, 0.75)) for gate in gates}
 
 
 @contextmanager

@@ -111,10 +111,10 @@ class Turns:
         self._require_a_clean_start()
         own = set(self.networks[name].parameters())
         self._frozen = {
-            player: [each for each in network.parameters() if each.requires_grad and each not in own]
+            player: [weight for weight in network.parameters() if weight.requires_grad and weight not in own]
             for player, network in self.networks.items()
         }
-        frozen = [each for parameters in self._frozen.values() for each in parameters]
+        frozen = [parameter for parameters in self._frozen.values() for parameter in parameters]
         self.current, self.grouping.frozen_for_the_turn = Turn(name, batch), set(frozen)
         batch.turns += 1
         _require_grad(frozen, False)
@@ -156,7 +156,7 @@ def check_backward(turn: Turn, loss: Tensor, model: nn.Module) -> None:
     if loss.numel() != 1:
         raise UserError(f"{turn.name}'s loss has the shape {tuple(loss.shape)}. Give backward() its .mean().")
     check_one_backward(turn, so_far=turn.started - 1)
-    has_gradient = any(each.grad is not None for each in model.parameters())
+    has_gradient = any(parameter.grad is not None for parameter in model.parameters())
     if turn.has_gradient and not has_gradient:
         raise UserError(f"{turn.name}'s gradient was cleared between two micro-batches. Remove the zero_grad() call.")
     if has_gradient and not turn.has_gradient:
@@ -172,7 +172,7 @@ def check_one_backward(turn: Turn, so_far: int) -> None:
 
 
 def gradient_versions(network: nn.Module) -> list[int]:
-    return [times_changed(each.grad) for each in network.parameters() if each.grad is not None]
+    return [times_changed(parameter.grad) for parameter in network.parameters() if parameter.grad is not None]
 
 
 def check_untouched(turn: Turn, network: nn.Module) -> None:
@@ -193,7 +193,7 @@ def check_finished(turn: Turn) -> Totals:
 
 
 def check_gradients(turn: Turn, network: nn.Module) -> None:
-    if all(each.grad is None for each in network.parameters()):
+    if all(parameter.grad is None for parameter in network.parameters()):
         raise UserError(
             f"{turn.name}'s loss does not depend on any of its parameters that require grad, so nothing would learn.\n"
             f"Call {turn.name} in its turn, and don't detach what it gives."

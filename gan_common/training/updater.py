@@ -38,7 +38,7 @@ class Updater:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [each for group in self.optimizer.param_groups for each in group["params"]]
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     @property
     def has_scheduler(self) -> bool:
@@ -47,7 +47,7 @@ class Updater:
     def step(self, rate_factor: float) -> Tensor:
         """Update the weights unless the gradient is not finite, and return its norm before clipping."""
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self._max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self._max_norm, norm)
         # Every rank holds the same summed gradient, so all of them skip together.
@@ -123,14 +123,16 @@ class Updater:
                 group["lr"] = rate
 
     def _refuse_a_second_step(self, *_: object) -> None:
-        if not self._is_stepping and any(each.grad is not None for each in self.parameters):
+        if not self._is_stepping and any(parameter.grad is not None for parameter in self.parameters):
             raise UserError("A player's optimizer steps by itself, at the end of its turn. Remove the step() call.")
 
     def _names(self) -> dict[Tensor, str]:
         return {parameter: name for name, parameter in self._network.named_parameters()}
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [{key: each for key, each in group.items() if key != "params"} for group in self.optimizer.param_groups]
+        return [
+            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
 
     def _changes_to_groups(self) -> list[dict[str, Any]]:
         """Only what has changed during the run, so that the rest follows the script of the launch that continues it."""

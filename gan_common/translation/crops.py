@@ -58,7 +58,7 @@ class Crops:
         if len(self.held_out[0]):
             return self.held_out
         centres = [self._crop(row, (0.5, 0.5)) for row in self.rows[:_LOOKED_AT]]
-        return tuple(torch.tensor(np.stack(each)) for each in zip(*centres, strict=True))
+        return tuple(torch.tensor(np.stack(side)) for side in zip(*centres, strict=True))
 
     def stream(self, *, flip: bool = True) -> Callable[[Draw], Tensor | tuple[Tensor, ...]]:
         """A stream of random crops in [-1, 1]. Pairs come as (inputs, outputs), both cropped and flipped alike.
@@ -88,7 +88,7 @@ class Crops:
 
     def _crop(self, row: int, place: Sequence[float]) -> list[np.ndarray]:
         parts = np.split(self.training.images[int(row)], len(self.held_out), axis=2)
-        return [_crop(each, self.held_out[0].shape[-1], place, self.alignment) for each in parts]
+        return [_crop(part, self.held_out[0].shape[-1], place, self.alignment) for part in parts]
 
 
 def load_crops(
@@ -117,7 +117,7 @@ def load_crops(
 
 
 def load_pairs(source: str, size: int, settings: PairSettings, *, test_source: str | None = None) -> Crops:
-    """The same for pairs of an input and an output. Any that lack a partner or differ in shape are named and left out.
+    """Load pairs as `load_crops` loads images. Any that lack a partner or differ in shape are named and left out.
 
     Args:
         source: Any source that `load_images` takes.
@@ -191,7 +191,10 @@ def _split(
             test = load(source, settings=settings)
         test = _of_class(test, only_class)
 
-    remarks = [*training.remarks, *(f"for scores, {each}" for each in test.remarks if each not in training.remarks)]
+    remarks = [
+        *training.remarks,
+        *(f"for scores, {remark}" for remark in test.remarks if remark not in training.remarks),
+    ]
     if current_run().holds_out_by_position:
         is_one_set = test.data.source == data.source and test.data.names == data.names
         count = min(round(_HELD_OUT_SHARE * len(test.rows)) if is_one_set else len(test.rows), _MOST_HELD_OUT)
@@ -217,7 +220,7 @@ def _split_by_content(training: _Loaded, test: _Loaded) -> tuple[np.ndarray, np.
     is_held_out = np.ones(len(test.rows), bool)
     if _same_place(training.data, test.data):  # what is outside its split folders has been read both times
         files = set(_files(training, ours))
-        is_held_out = np.array([each not in files for each in _files(test, theirs)])
+        is_held_out = np.array([file not in files for file in _files(test, theirs)])
     if is_held_out.any() and ours.are_in(theirs[is_held_out]).mean() > NEARLY_ALL:
         is_held_out = ~theirs.are_in(ours)  # the test source holds the training images, and only its others can serve
         is_held_out &= is_held_out.mean() >= 1 - NEARLY_ALL
@@ -269,7 +272,7 @@ def _load(
 def _centre(source: Source, cut: _Cut, item: Item, *converters: Converter) -> Image.Image:
     with source.join(item, *converters) if source.join else item.open() as image:
         pixels = to_pixels(image if source.join else converters[0](image), None, None)
-    crops = [_crop(each, cut.size, (0.5, 0.5), cut.alignment) for each in np.split(pixels, cut.parts, axis=2)]
+    crops = [_crop(part, cut.size, (0.5, 0.5), cut.alignment) for part in np.split(pixels, cut.parts, axis=2)]
     return as_picture(np.concatenate(crops, axis=2))
 
 
@@ -288,7 +291,7 @@ def _some_pairs(data: ImageSet, most: int) -> Iterator[list[np.ndarray]]:
 
 
 def _output_colours(data: ImageSet) -> list[tuple[int, ...]] | None:
-    """Those of label maps, to which translate.py rounds its results. Maps that were saved as JPEG have too many."""
+    """The colours of the output label maps, to which translate.py rounds. Maps saved as JPEG have too many."""
     colours: set[tuple[int, ...]] = set()
     for _, output in _some_pairs(data, _LOOKED_AT_FOR_COLOURS):
         found = colours_in(as_picture(output))
@@ -301,7 +304,7 @@ def _output_colours(data: ImageSet) -> list[tuple[int, ...]] | None:
 def _rows_of(data: ImageSet, only_class: str | None) -> np.ndarray:
     if only_class is None:
         return np.arange(len(data))
-    classes, wanted = [matching_name(each) for each in data.classes or ()], matching_name(only_class)
+    classes, wanted = [matching_name(name) for name in data.classes or ()], matching_name(only_class)
     if data.labels is not None and wanted in classes:
         return np.flatnonzero(data.labels == classes.index(wanted))
     # Folders may have given no such class: a testA with no testB, or a trainA and trainB with no test folders.
@@ -311,7 +314,7 @@ def _rows_of(data: ImageSet, only_class: str | None) -> np.ndarray:
 def _folder_names(path: str) -> set[str]:
     """trainA counts as A too."""
     folders = matching_name(path).split("/")[:-1]
-    return {*folders, *(each.rest for each in map(split_name, folders) if each)}
+    return {*folders, *(split.rest for split in map(split_name, folders) if split)}
 
 
 def _of_class(loaded: _Loaded, only_class: str | None) -> _Loaded:

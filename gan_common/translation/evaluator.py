@@ -59,7 +59,7 @@ class TranslationEvaluator(BaseEvaluator):
             return
         rows = fixed_subset(len(inputs), _IN_A_GRID)
         outputs = validate(self.run, inputs, partial(_translate, self.network()), rows=rows)
-        columns = [_unit_range(inputs[rows]), outputs, *(_unit_range(each[rows]) for each in targets)]
+        columns = [_unit_range(inputs[rows]), outputs, *(_unit_range(target[rows]) for target in targets)]
         grid = picture_grid(torch.stack(columns, 1).flatten(0, 1), _IN_A_ROW * len(columns), enlarge=True)
         grid.info["caption"] = "Input, output and target." if targets else "Input and output."
         self.show("translated", grid)

@@ -67,7 +67,7 @@ class PairFacts:
     is_super_resolution: bool = False
     """Whether the outputs show the same as their inputs, at twice the size or more."""
     kinds: tuple[Kind, Kind] = ("picture", "picture")
-    """Of the inputs and of the outputs: "picture", or for label maps "class colours" or "class numbers"."""
+    """What the inputs and the outputs are: "picture", or for label maps "class colours" or "class numbers"."""
     side_by_side: tuple[float, float] | None = None
     """The least and the greatest ratio of width to height, of pictures that hold both halves of a pair."""
     has_one_range: bool = False
@@ -94,7 +94,7 @@ def describe_pairs(source: str, settings: PairSettings) -> PairFacts:
         return PairFacts(kinds=kinds, side_by_side=(min(proportions), max(proportions)))
     enlargement = _common_scale(list(_of_readable(items, _scale)) or [1])
     compared = list(islice(_of_readable(items, partial(_compare_thumbnails, settings)), 3))
-    look_alike, has_one_range = all(each[0] for each in compared), all(each[1] for each in compared)
+    look_alike, has_one_range = all(outcome[0] for outcome in compared), all(outcome[1] for outcome in compared)
     is_enlarged = enlargement >= 2 and kinds == ("picture", "picture")
     return PairFacts(enlargement, is_enlarged and look_alike, kinds, has_one_range=has_one_range)
 
@@ -112,7 +112,7 @@ def paired_source(
 
     With no size, both have the output's own. If it is strict, a pair whose proportions differ can't be read.
     """
-    columns = [each for each in (settings.input_column, settings.output_column) if each]
+    columns = [column for column in (settings.input_column, settings.output_column) if column]
     if len(set(columns)) != (0 if settings.make_input else 2):
         raise UserError(
             "Say where the pairs are, in one of these ways:\n"
@@ -149,7 +149,7 @@ def with_reversed_bits(image: Image.Image) -> Image.Image:
 
 
 def colours_in(image: Image.Image) -> dict[tuple[int, ...], int]:
-    """With the number of pixels of each. Of a picture with more than `MOST_COLOURS`, none."""
+    """The number of pixels of each colour. It is empty if there are more than `MOST_COLOURS`."""
     found = image.getcolors(MOST_COLOURS) or []
     return {colour if isinstance(colour, tuple) else (int(colour),): count for count, colour in found}
 
@@ -161,7 +161,7 @@ def half_of(image: Image.Image, side: str | None) -> Image.Image:
 
 
 def as_grey(pixels: np.ndarray) -> np.ndarray:
-    """With as many channels as before. A fourth one stays as it is."""
+    """The picture in grey, with as many channels as before. A fourth one stays as it is."""
     grey = pixels.copy()
     grey[:3] = as_picture(pixels[:3]).convert("L")
     return grey
@@ -214,7 +214,7 @@ def _kind_of(side: str, items: list[Item], settings: PairSettings) -> Kind:
         outline += int((pixels[:, 1:, 1:] != pixels[:, :-1, :-1]).any(0).sum())
     if not settings.label_maps and (len(colours) > _MOST_CLASSES or 2 * outline >= area):
         return "picture"
-    greys = sorted(each[0] for each in colours if len(set(each)) == 1)
+    greys = sorted(colour[0] for colour in colours if len(set(colour)) == 1)
     return "class numbers" if len(greys) == len(colours) and (np.diff(greys) < 8).any() else "class colours"
 
 
@@ -231,7 +231,7 @@ def _scale(item: Item) -> float:
 
 def _common_scale(scales: list[float]) -> float:
     scale = statistics.median(scales)
-    if any(abs(each / scale - 1) > _SAME_SCALE for each in scales):
+    if any(abs(other / scale - 1) > _SAME_SCALE for other in scales):
         return 1
     return round(scale) if abs(round(scale) / scale - 1) < _SAME_SCALE else round(scale, 3)
 
@@ -246,9 +246,9 @@ def _compare_thumbnails(settings: PairSettings, item: Item) -> tuple[bool, bool]
         levels.append((high - low) / 255)
         thumbnails.append(low + levels[-1] * to_pixels(picture, (32, 32), 3).reshape(3, 4, 8, 4, 8).mean((2, 4)))
     are_close = bool(np.abs(thumbnails[0] - thumbnails[1]).mean() <= _MOST_LEVELS_APART * min(levels))
-    if not any(each.measured() for each in converters):
+    if not any(converter.measured() for converter in converters):
         return are_close, False
-    first, second = (each - each.mean((1, 2), keepdims=True) for each in thumbnails)
+    first, second = (thumbnail - thumbnail.mean((1, 2), keepdims=True) for thumbnail in thumbnails)
     are_correlated = np.vdot(first, second) > _LEAST_CORRELATION * np.linalg.norm(first) * np.linalg.norm(second)
     return are_close or bool(are_correlated), are_close
 

@@ -55,7 +55,7 @@ def _by_name(found: Source, sides: list[str]) -> Listing | None:
             f"{' and '.join(sides)}. If a side has several versions, name one of their folders with --input-column or "
             "--output-column. For images that are not pairs, use train_cyclegan.py."
         )
-    return replace(listing, count=len(groups), items=[_pair(each, sides) for each in groups], notes=notes)
+    return replace(listing, count=len(groups), items=[_pair(group, sides) for group in groups], notes=notes)
 
 
 def _files(items: list[Item], sides: Sequence[str]) -> list[File]:
@@ -80,10 +80,10 @@ def _folder_side(path: str, sides: Sequence[str]) -> tuple[int, str] | None:
 
 
 def _word_side(path: str, sides: Sequence[str]) -> tuple[int, str] | None:
-    """The same for a word, as in 1_LR.png or DIV2K_LR/1.png. The last part of the path that has either one decides."""
+    """As `_folder_side`, for a word as in 1_LR.png or DIV2K_LR/1.png. The last part of the path with one decides."""
     parts = list(PurePosixPath(matching_name(path)).with_suffix("").parts)
     for level in reversed(range(len(parts))):
-        for index in sorted((0, 1), key=lambda each: -len(sides[each])):  # img_mask before img
+        for index in sorted((0, 1), key=lambda side: -len(sides[side])):  # img_mask before img
             word = rf"[ _.-]?(?<![^\W\d_]){re.escape(matching_name(sides[index]))}(?![^\W\d_])"  # between non-letters
             parts[level], count = re.subn(word, "", parts[level])
             if count:
@@ -112,7 +112,7 @@ def _without_shared_ends(names: list[str]) -> dict[str, Words]:
 
 def _words(name: str) -> Words:
     """Runs of letters, and numbers without their leading zeros."""
-    return tuple(each.lstrip("0") for each in re.findall(r"\d+|[^\W\d_]+", name))
+    return tuple(word.lstrip("0") for word in re.findall(r"\d+|[^\W\d_]+", name))
 
 
 def _grouped(files: Iterable[tuple[Item, int, object]]) -> list[Partners]:
@@ -123,7 +123,7 @@ def _grouped(files: Iterable[tuple[Item, int, object]]) -> list[Partners]:
 
 
 def _loosely_grouped(files: list[File]) -> list[Partners]:
-    words = [_without_shared_ends([name for _, side, name in files if side == each]) for each in (0, 1)]
+    words = [_without_shared_ends([name for _, side, name in files if side == wanted]) for wanted in (0, 1)]
     return _grouped((item, side, words[side][name]) for item, side, name in files)
 
 

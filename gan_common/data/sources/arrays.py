@@ -97,8 +97,8 @@ def _load(path: Path, selection: Selection) -> tuple[dict[str, np.ndarray], list
 def _keys_by_split(keys: list[str]) -> dict[str, dict[str, str]]:
     """`x_train` and `y_train` are `x` and `y` of the split `train`."""
     splits: dict[str, dict[str, str]] = defaultdict(dict)
-    for each in filter(None, map(split_name, keys)):
-        splits[each.word][each.rest or "images"] = each.name
+    for split in filter(None, map(split_name, keys)):
+        splits[split.word][split.rest or "images"] = split.name
     return splits
 
 

@@ -95,9 +95,11 @@ def _declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
     """The names in each `ClassLabel` column. `datasets` notes them as JSON, and need not be installed to read that."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     return {
-        name: each.get("names") or [str(number) for number in range(each["num_classes"])]
-        for name, each in features.items()
-        if name in schema.names and pa.types.is_integer(schema.field(name).type) and each.get("_type") == "ClassLabel"
+        name: feature.get("names") or [str(number) for number in range(feature["num_classes"])]
+        for name, feature in features.items()
+        if name in schema.names
+        and pa.types.is_integer(schema.field(name).type)
+        and feature.get("_type") == "ClassLabel"
     }
 
 
@@ -178,7 +180,7 @@ def _parquet_table(folder: Path, names: Sequence[str], notes: Sequence[str] = ()
             raise UserError(f"{file} is damaged: {first_line(error)}\nDownload or write it again.") from error
 
     def rows(columns: list[str]) -> Iterator[Row]:
-        return (each for file in files for each in rows_of(file, columns, None, 0))
+        return (found for file in files for found in rows_of(file, columns, None, 0))
 
     def row(columns: list[str], number: int) -> Row:
         """Parquet can be read only from the start of a row group."""

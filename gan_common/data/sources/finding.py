@@ -169,7 +169,7 @@ def _refuse(selection: Selection, kind: str, *settings: str) -> None:
 
 def _suggestion(path: Path) -> str:
     try:
-        nearby = [str(each) for each in path.parent.iterdir()]
+        nearby = [str(neighbour) for neighbour in path.parent.iterdir()]
     except OSError:
         nearby = []
     close = difflib.get_close_matches(str(path), [*nearby, *SAMPLES], n=1, cutoff=0.8)

@@ -128,9 +128,9 @@ def _captions_beside(tree: Tree, images: list[str], selection: Selection) -> dic
 def list_by_folder(listing: Listing, selection: Selection) -> Listing:
     """For a table that only names the images in a zip: their paths give the split and the classes."""
     items = list(listing.items)
-    folders, notes = select_split_folders([each.name for each in items], replace(selection, split=None))
+    folders, notes = select_split_folders([item.name for item in items], replace(selection, split=None))
     class_of, doubt = _classes(None, folders, selection)
-    items = [replace(each, label=class_of.get(folders[each.name])) for each in items if each.name in folders]
+    items = [replace(item, label=class_of.get(folders[item.name])) for item in items if item.name in folders]
     return replace(listing, count=len(items), items=items, notes=listing.notes + (notes or []), doubt=doubt)
 
 
@@ -146,11 +146,11 @@ def _classes(tree: Tree | None, folders: dict[str, Folder], selection: Selection
     class_of = _class_names(held, top, depth)
 
     # A class that is divided into subfolders may be only a group of classes, unless it has images of its own.
-    subfolders = Counter(each[:depth] for each in {folder[: depth + 1] for folder in held if len(folder) > depth})
+    subfolders = Counter(branch[:depth] for branch in {folder[: depth + 1] for folder in held if len(folder) > depth})
     divided = [folder for folder, count in subfolders.items() if count > 1]
     if not divided or any(folder in held for folder in divided) or selection.class_depth:
         return class_of, ""
-    upper, lower = (some_of(sorted(set(_class_names(held, top, each).values())), 5) for each in (depth, depth + 1))
+    upper, lower = (some_of(sorted(set(_class_names(held, top, level).values())), 5) for level in (depth, depth + 1))
     return class_of, f"the classes may be {upper} (--class-depth 1), or else {lower} (--class-depth 2)"
 
 
@@ -207,14 +207,16 @@ def select_split_folders(images: list[str], selection: Selection) -> tuple[dict[
 def _are_split_folders(names: set[str], divided: set[str], selection: Selection) -> bool:
     """`divided` are those that have subfolders. Folders that could as well be classes are refused."""
     known = list(filter(None, map(split_name, sorted(names))))
-    training = [each.name for each in known if each.role == "train"]
+    training = [split.name for split in known if split.role == "train"]
     if selection.split or not training:
         return are_splits(names, selection)
     if len(known) == len(names):
         is_clear = are_splits(names, selection)
-        is_plausible = len(training) < len(known) and not any(each.frame[0] for each in known)
+        is_plausible = len(training) < len(known) and not any(split.frame[0] for split in known)
     else:
-        is_plausible = are_splits(names - {each.name for each in known if each.word.startswith("unlabel")}, selection)
+        is_plausible = are_splits(
+            names - {split.name for split in known if split.word.startswith("unlabel")}, selection
+        )
         is_clear = is_plausible and bool(divided.intersection(training))
     if is_plausible and not is_clear:
         raise UserError(
@@ -228,9 +230,9 @@ def _are_split_folders(names: set[str], divided: set[str], selection: Selection)
 def _choose_folders(names: Collection[str], selection: Selection) -> tuple[dict[str, Folder], list[str]]:
     """The folders to read, each with what its name still says: `trainA` and `trainB` are parts A and B of one split."""
     parts = list(filter(None, map(split_name, sorted(fitting_splits(names, selection)))))
-    if len(parts) < 2 or any(each.is_usual for each in parts):
+    if len(parts) < 2 or any(part.is_usual for part in parts):
         chosen, notes = choose_split(names, selection)
         return {chosen: ()}, notes
-    taken: dict[str, Folder] = {each.name: (each.rest,) for each in parts}
+    taken: dict[str, Folder] = {part.name: (part.rest,) for part in parts}
     others = sorted(set(names) - set(taken))
     return taken, [f"using {some_of(list(taken), 10)}, not {some_of(others, 10)}"]

@@ -52,7 +52,7 @@ class Metadata:
 
     @property
     def gives_labels_or_splits(self) -> bool:
-        return any(each in (self.label_column, "split") or is_label_name(each) for each in self.columns)
+        return any(column in (self.label_column, "split") or is_label_name(column) for column in self.columns)
 
 
 def joined(parts: Iterable[Metadata]) -> Metadata:
@@ -147,7 +147,7 @@ def found_metadata(
             is_useful = asked_columns(selection) <= columns
             offered.append(f"{table} has: {some_of(sorted(columns - {ONE_HOT}), 100) or 'no others'}")
         if is_useful:
-            if all(metadata.rows != each.rows for each in useful):  # a copy of a table is no second reading
+            if all(metadata.rows != other.rows for other in useful):  # a copy of a table is no second reading
                 useful.append(metadata)
         else:
             offer = f"--label-column takes labels from it ({some_of(sorted(columns), 10)}), and " if columns else ""
@@ -159,7 +159,7 @@ def found_metadata(
         using = f"using the table {useful[0].tables[0]}; --label-file {NO_LABEL_FILE} ignores it"
         return replace(useful[0], notes=[using, *notes, *useful[0].notes])
     if useful and (selection.partner_column or not selection.takes_all):
-        readings = [f"--label-file {each.tables[0]} reads its {len(each.rows):,} row(s)" for each in useful[:10]]
+        readings = [f"--label-file {option.tables[0]} reads its {len(option.rows):,} row(s)" for option in useful[:10]]
         raise SeveralTables(
             "Several tables describe these images. Choose one, or join them in one with a column called split.\n  "
             + "\n  ".join([*readings, _WITHOUT_TABLES])
@@ -177,7 +177,7 @@ def _is_metadata(name: str) -> bool:
 
 
 def _other_tables(tree: Tree) -> list[str]:
-    """Less the notes on single images, which have their images' names, and Kaggle's sample of made-up labels."""
+    """Leaves out tables that are named after one image, and Kaggle's sample submission, whose labels are made up."""
     tables = [name for name in tree.stamps if name.lower().endswith(TABLE_SUFFIXES) or _OTHER_TABLES.search(name)]
     images = {Path(name).stem for name in tree.stamps if is_image_name(name)} if tables else set()
     on_single_images = {name for name in tables if Path(name).stem in images}
@@ -227,7 +227,7 @@ def _read_table(tree: Tree, table: str, index: ImageIndex, selection: Selection)
 
     partner = plain_name(selection.partner_column or "")
     found = {column: _images_of(rows, column, table, index, bool(partner)) for column in headers}
-    column = next((each for each in headers if any(found[each])), headers[0])
+    column = next((header for header in headers if any(found[header])), headers[0])
     if partner:  # a row's `partner` is its second image, or else the cell as it is written
         partners = _images_of(rows, partner, table, index, True)
         if not any(partners):
@@ -244,7 +244,7 @@ def _read_table(tree: Tree, table: str, index: ImageIndex, selection: Selection)
     kept = [(image, {key: cell for key, cell in row.items() if key != column}) for image, row in paired if image]
     if ONE_HOT in columns:
         return Metadata([table], kept, notes, ONE_HOT)
-    others = [each for each in columns if each not in (*headers, split, "text", "caption")]
+    others = [column for column in columns if column not in (*headers, split, "text", "caption")]
     is_for_labels = selection.label_file or "label" in Path(table).name.lower()
     return Metadata([table], kept, notes, others[0] if is_for_labels and len(others) == 1 else None)
 

@@ -46,7 +46,7 @@ def split_name(name: str) -> SplitName | None:
 
 def split_role(path: str) -> str | None:
     """What the first part of a path that names a split says it is for."""
-    return next((each.role for each in map(split_name, path.split("/")) if each), None)
+    return next((split.role for split in map(split_name, path.split("/")) if split), None)
 
 
 def are_splits(names: Collection[str], selection: Selection) -> bool:
@@ -54,8 +54,8 @@ def are_splits(names: Collection[str], selection: Selection) -> bool:
     if selection.split and selection.split.casefold() in map(str.casefold, names):
         return True
     known = list(filter(None, map(split_name, names)))
-    training = {each.frame for each in known if each.role == "train"}
-    held_out = {each.frame for each in known if each.role != "train"}
+    training = {split.frame for split in known if split.role == "train"}
+    held_out = {split.frame for split in known if split.role != "train"}
     are_all_named_so = 1 < len(known) == len(names) and held_out == {_NO_FRAME}  # `train_v2` beside `test`
     return bool(training & held_out) or are_all_named_so
 
@@ -86,9 +86,13 @@ def fitting_splits(names: Collection[str], selection: Selection) -> list[str]:
         return list(names)
     known = list(filter(None, map(split_name, names)))
     roles = ["test", "other"] if selection.prefer_test else ["train"]
-    for candidates in ([each for each in known if each.is_usual], known):
+    for candidates in ([split for split in known if split.is_usual], known):
         for role in roles:
-            if fitting := [each.name for each in candidates if (each.word == wanted if wanted else each.role == role)]:
+            if fitting := [
+                candidate.name
+                for candidate in candidates
+                if (candidate.word == wanted if wanted else candidate.role == role)
+            ]:
                 return fitting
     return []
 

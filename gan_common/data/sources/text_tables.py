@@ -66,10 +66,10 @@ def table_rows(
         for row, label in zip(rows, labels or [], strict=False):
             row[ONE_HOT] = label
     known = {"split", *asked_columns(selection), plain_name(selection.partner_column or "")}
-    plain = {each: plain_name(each) for each in columns}
+    plain = {column: plain_name(column) for column in columns}
     plain = {
-        each: new
-        for each, new in plain.items()
+        column: new
+        for column, new in plain.items()
         if new in known or is_header(new) or is_label_name(new) or is_caption_name(new)
     }
     return [{plain.get(column, column): cell for column, cell in row.items()} for row in rows]
@@ -165,7 +165,9 @@ def _with_typed_quotes_kept(text: str, delimiter: str) -> str:
     """Quotes each cell such as `"Peace" rose`, from which the csv module would drop the marks without a word."""
     end = re.escape(delimiter) + r"\n"
     cell = rf"""(?<![^{end}]) *(?:"[^"]*(?:""[^"]*)*" *(?![^{end}])|(?P<typed>"[^"\n]*"[^{end}]*))"""
-    return re.sub(cell, lambda each: '"' + each["typed"].replace('"', '""') + '"' if each["typed"] else each[0], text)
+    return re.sub(
+        cell, lambda match: '"' + match["typed"].replace('"', '""') + '"' if match["typed"] else match[0], text
+    )
 
 
 def _find_header(
@@ -233,5 +235,7 @@ def _starting_folder(path: Path, names: list[str]) -> Path:
 
 def _on_disk(folder: Path, name: str) -> Path:
     """The list and the disk may store an accent in different forms."""
-    files = (folder / each for each in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)))
+    files = (
+        folder / spelling for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    )
     return folder / name if name.isascii() else next(filter(stamp, files), folder / name)

@@ -100,7 +100,7 @@ def zip_tree(path: Path, encoding: str | None) -> Tree:
         except (zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
             raise OSError(str(error)) from error
 
-    return _archive_tree({name: (each.file_size, each.CRC) for name, each in members.items()}, read_bytes)
+    return _archive_tree({name: (member.file_size, member.CRC) for name, member in members.items()}, read_bytes)
 
 
 def _zip_name(member: zipfile.ZipInfo, encoding: str | None) -> str:
@@ -116,7 +116,9 @@ def tar_tree(path: Path) -> Tree:
     try:
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
         weakref.finalize(archive, file.close)
-        members = {_inner_path(each.name): each for each in archive if each.isfile() or each.islnk() or each.issym()}
+        members = {
+            _inner_path(entry.name): entry for entry in archive if entry.isfile() or entry.islnk() or entry.issym()
+        }
     except _DAMAGED_TAR as error:
         raise _damaged_tar(path, error) from error
     _require_within_limit(path, sum(member.size for member in members.values()))
@@ -176,7 +178,7 @@ def _require_within_limit(path: Path, unpacked: int) -> None:
 
 def _archive_tree(stamps: dict[str, Stamp], read_bytes: Callable[[str], bytes]) -> Tree:
     hidden = {name for name in stamps if any(map(is_hidden, name.split("/")))}
-    shown = {name: each for name, each in stamps.items() if name not in hidden}
+    shown = {name: signature for name, signature in stamps.items() if name not in hidden}
     return Tree(shown, read_bytes, lambda name: open_image(io.BytesIO(read_bytes(name))), sorted(hidden))
 
 

@@ -49,10 +49,8 @@ def is_repeated(name: str, first: tuple[Results, Results], second: tuple[Results
 def nudged_weights(networks: Iterable[nn.Module]) -> dict[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     weights = [parameter for network in networks for parameter in network.parameters() if parameter.is_floating_point()]
-    return {
-        weight: weight.data * (1 + _NUDGE * torch.randn(weight.shape, generator=generator)).to(weight)
-        for weight in weights
-    }
+    factors = [1 + _NUDGE * torch.randn(weight.shape, generator=generator) for weight in weights]
+    return {weight: weight.data * factor.to(weight) for weight, factor in zip(weights, factors, strict=True)}
 
 
 def opened_gates(networks: Iterable[nn.Module]) -> dict[Tensor, Tensor]:

@@ -130,9 +130,7 @@ class Updater:
         return {parameter: name for name, parameter in self._network.named_parameters()}
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [
-            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
-        ]
+        return [{key: group[key] for key in group if key != "params"} for group in self.optimizer.param_groups]
 
     def _changes_to_groups(self) -> list[dict[str, Any]]:
         """Only what has changed during the run, so that the rest follows the script of the launch that continues it."""

@@ -18,7 +18,7 @@ from gan_common import UserError
 from gan_common._internal import memo
 from gan_common._internal.run_state import RunState, make_current
 from gan_common.data import load_images
-from gan_common.evaluation import check_copying, feature_distance, frechet, picture_grid, scorer
+from gan_common.evaluation import check_copying, extractors, feature_distance, picture_grid, scorer
 from gan_common.run import load_export
 from gan_common.trained import compare_runs
 from support import (
@@ -128,7 +128,7 @@ def test_resnet18_scores_the_same_on_two_processes_and_is_never_called_fid(pictu
 
 def test_resnet18_tells_real_images_from_damaged_ones():
     data = load_images("fashion-mnist-sample", 32)
-    extractor = frechet.load_extractor("resnet18", None, torch.device("cpu"))
+    extractor = extractors.load_extractor("resnet18", None, torch.device("cpu"))
     sets = (data.images[:200], data.images[200:400], data.images[data.labels == 1][:200])
     reference, *others = (extractor(torch.tensor(each)) for each in sets)
     real, one_class = (feature_distance(each, reference) for each in others)
@@ -155,7 +155,7 @@ def clothes():
     """ResNet-18's features of 60 images that train, of 60 others, and of the first 60 with noise."""
     images = torch.tensor(load_images("fashion-mnist-sample", 32).images[:120])
     noise = torch.randint(-4, 5, images[:60].shape, generator=torch.Generator().manual_seed(0))
-    extractor = frechet.load_extractor("resnet18", None, torch.device("cpu"))
+    extractor = extractors.load_extractor("resnet18", None, torch.device("cpu"))
     return extractor(torch.cat([images, (images[:60] + noise).clamp(0, 255).byte()])).split(60)
 
 
@@ -214,7 +214,7 @@ def test_without_weights_auto_trains_unscored_and_an_explicit_choice_stops(pictu
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
     train(train_dcgan, f"{SCORED} --data {pictures} --output-dir auto")
-    assert "Training without scores" in capsys.readouterr().err
+    assert "Training without the main score" in capsys.readouterr().err
     assert len(metrics("auto")) == 4 and not any(key.startswith("eval/") for key in metrics("auto")[-1])
     with pytest.raises(UserError, match="hf download timm/resnet18.a1_in1k"):
         train(train_dcgan, f"{SCORED} --data {pictures} --output-dir asked --fid-features resnet18")
@@ -229,12 +229,12 @@ def test_inception_is_downloaded_from_torch_fidelitys_address(inception_weights,
         feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.with_name("gone.pth").as_uri()
     )
     with pytest.raises(UserError, match="pass it as --inception-weights FILE"):
-        frechet.load_extractor("inception", None, torch.device("cpu"))
+        extractors.load_extractor("inception", None, torch.device("cpu"))
     monkeypatch.setattr(feature_extractor_inceptionv3, "URL_INCEPTION_V3", inception_weights.as_uri())
-    extractors = [
-        frechet.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
+    both = [
+        extractors.load_extractor("inception", file, torch.device("cpu")) for file in (None, str(inception_weights))
     ]
-    assert extractors[0].weights == extractors[1].weights
+    assert both[0].weights == both[1].weights
 
 
 def test_a_weights_file_cannot_run_code(pictures):

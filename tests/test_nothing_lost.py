@@ -17,7 +17,7 @@ import train_dcgan
 from gan_common import UserError
 from gan_common._internal import memo
 from gan_common.evaluation import validate
-from gan_common.storage import export_files
+from gan_common.storage.export import has_export, replace_export
 from gan_common.training import KeyedNoise
 from gan_common.training.inference import settle_for_inference
 from gan_common.training.networks import plain_copy
@@ -267,9 +267,7 @@ def test_edits_to_the_model_card_survive_more_steps(capsys):
 
 @pytest.mark.parametrize("moves_before_the_kill", range(7))
 def test_a_kill_never_pairs_new_weights_with_an_old_config(moves_before_the_kill, monkeypatch):
-    export_files.replace_export(
-        Path("export"), dict.fromkeys(["config.json", "README.md", "model.safetensors"], b"old")
-    )
+    replace_export(Path("export"), dict.fromkeys(["config.json", "README.md", "model.safetensors"], b"old"))
     moves, replace = iter(range(moves_before_the_kill)), Path.replace
 
     def move_or_die(path, target):
@@ -282,11 +280,9 @@ def test_a_kill_never_pairs_new_weights_with_an_old_config(moves_before_the_kill
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "replace", move_or_die)
-        export_files.replace_export(
-            Path("export"), dict.fromkeys(["config.json", "README.md", "model.safetensors"], b"new")
-        )
+        replace_export(Path("export"), dict.fromkeys(["config.json", "README.md", "model.safetensors"], b"new"))
     assert not Path("export/config.json").exists() or set(contents()) == {b"old"}
-    assert export_files.has_export(Path("export"))
+    assert has_export(Path("export"))
     assert contents() == [b"new" if moves_before_the_kill > 3 else b"old"] * 3
 
 

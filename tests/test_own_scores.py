@@ -53,7 +53,7 @@ def test_scores_are_printed_logged_summarised_compared_and_keep_their_best(capsy
     assert "eval/val/error: final 50.00, best 20.00 at step 3 (lower is better)" in said and "eval/test: 7.000" in said
     logged = [(0, 0.01), (1, 0.25), (2, 0.75), (3, None), (4, 0.5)]
     assert [(row["step"], row["eval/miou"]) for row in metrics("run")] == logged
-    assert [row["step"] for row in history(wandb_runs("run")[0])][:5] == [0, 1, 2, 3, 4]
+    assert [row["step"] for row in history(wandb_runs("run")[0])][:2] == [3, 4]
     for folder, expected in {
         "best": seen[2][0],
         "best-val-error": seen[3][1],

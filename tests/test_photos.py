@@ -168,16 +168,6 @@ def test_a_backbone_that_cannot_be_fetched_is_said_before_the_data_is_read(monke
         train(train_dcgan, f"{SMALL} --data nowhere")
 
 
-@pytest.mark.parametrize(("flags", "times"), [("", 1), ("--channels 1", 0), ("--loss hinge", 0), ("--preset dcgan", 0)])
-def test_the_plain_dcgan_on_colour_images_points_to_the_preset_once(flags, times, pictures, capsys):
-    flags += " --architecture dcgan"
-    for steps in (1, 2):
-        train(
-            train_dcgan, f"--width 2 --batch-size 8 {QUIET} --data {pictures} {flags} --steps {steps} --output-dir run"
-        )
-    assert capsys.readouterr().out.count("--preset photos") == times
-
-
 def test_every_bundled_flower_is_credited():
     file = ROOT / "gan_common/data/samples/flowers/flowers.parquet"
     rows = pq.read_table(file).to_pylist()

@@ -277,7 +277,7 @@ def test_super_resolution_enlarges_and_other_models_are_refused(pictures, capsys
     with pytest.raises(UserError, match="inside the data"):
         write_translations(model, ".", TranslateSettings())
     train(train_dcgan, f"{TINY} {QUIET} --data {pictures} --steps 1 --output-dir gan")
-    with pytest.raises(UserError, match="does not turn images into images"):
+    with pytest.raises(UserError, match="is for generation and not translation. Use sample.py"):
         write_translations(TrainedModel("gan"), str(pictures), TranslateSettings())
 
 

@@ -9,8 +9,7 @@ import pytest
 from gan_common import UserError
 from gan_common.run import load_export
 from gan_common.run.loop import hooks
-from gan_common.storage import export_files
-from gan_common.storage.export import EXPORT_FILES
+from gan_common.storage.export import EXPORT_FILES, has_export, replace_export
 from gan_common.trained import SampleSettings, ScoreSettings, TrainedModel, score, write_samples
 from script_cases import SCRIPTS, small_extractor, train_case
 from support import assert_identical, config, metrics, reset_accelerate
@@ -59,11 +58,11 @@ def test_looking_at_an_export_while_the_run_replaces_it_loses_nothing(monkeypatc
     def move_and_look(path, target):
         replace(path, target)
         with patch.object(Path, "replace", replace):
-            export_files.has_export(folder)
+            has_export(folder)
 
     monkeypatch.setattr(Path, "replace", move_and_look)
     for content in (b"old", b"new"):
-        export_files.replace_export(folder, dict.fromkeys(EXPORT_FILES, content))
+        replace_export(folder, dict.fromkeys(EXPORT_FILES, content))
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == dict.fromkeys(EXPORT_FILES, b"new")
 
 

@@ -186,6 +186,8 @@ class WandbLog:
                 return
             except Exception as error:
                 warn(f"W&B can't go online, so it logs offline: {first_line(error)}")
+                # Its service still holds the failed run, and would give that the rows that come under this id.
+                wandb.setup().ensure_service().inform_finish(options["id"])
         elif mode == "online":
             warn("You are not logged in to W&B, so it logs offline. Run `wandb login` first next time.")
         self._open("offline", project, options if can_resume_offline() else options | {"resume": None})

@@ -11,7 +11,7 @@ from PIL import Image
 
 import train_cgan
 from gan_common import UserError
-from gan_common.data import TextModel, load_images, text_model
+from gan_common.data import DataSettings, TextModel, load_images, text_model
 from gan_common.trained import SampleSettings, TrainedModel, write_samples
 from gan_common.trained.scoring import ScoreSettings, score
 from support import TINY, config, metrics, train, write_images
@@ -93,3 +93,11 @@ def test_prompts_are_embedded_as_the_captions_were(folder, quick_extractor, monk
     assert not np.array_equal([Image.open(each) for each in files], model.sample(2, embeddings=vectors[[0, 2]]))
     with pytest.raises(UserError, match="not the text model that embedded the captions"):
         TextModel("encoder", weights="another")
+
+
+@pytest.mark.parametrize("column", ["prompt", "category"])
+def test_captions_do_not_replace_class_folders(column):
+    write_images("data", {"cat/a.png": 1, "dog/b.png": 2})
+    Path("words.csv").write_text(f"file_name,{column}\na.png,one\nb.png,two\n")
+    data = load_images("data", 8, DataSettings(label_file="words.csv"), captions=column)
+    assert (data.classes, data.captions) == (["cat", "dog"], ["one", "two"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 import train_cyclegan
 import train_dcgan
@@ -194,3 +194,23 @@ def test_scoring_and_predicting_read_in_the_range_of_training(monkeypatch):
     monkeypatch.setattr(model, "classify", lambda images: [(str(each.max()), 1) for each in images])
     write_predictions(model, "dim", DataSettings(), Path("labels.csv"))
     assert "0.png,40," in Path("labels.csv").read_text()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["deep PNG", "deep TIFF", "grey TIFF"])
+def test_every_orientation_is_turned_upright(kind, orientation):
+    levels, exif = np.dstack([LEVELS, LEVELS.T, 255 - LEVELS]), Image.Exif()
+    exif[274] = orientation
+    if kind == "deep PNG":  # with the tag after its pixels
+        png, body = png_in_deep_colour(deep(levels)), b"eXIf" + exif.tobytes()[6:]
+        chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+        Path("a.tif").write_bytes(png[:-12] + chunk + png[-12:])
+    elif kind == "deep TIFF":
+        tifffile.imwrite("a.tif", deep(levels), photometric="rgb", extratags=[(274, "H", 1, orientation)])
+    else:
+        levels = LEVELS[:8]
+        Image.fromarray(levels).save("a.tif", tiffinfo={274: orientation})
+    stored = Image.fromarray(levels)
+    stored.info["exif"] = exif.tobytes()
+    upright = np.atleast_3d(np.asarray(ImageOps.exif_transpose(stored)))
+    assert np.array_equal(load_images("a.tif", upright.shape[:2]).images[0], upright.transpose(2, 0, 1))

@@ -28,7 +28,7 @@ from gan_common.data.sources.listing import (
 from gan_common.data.sources.trees import Stamp, stamp
 
 # Raise this when the same files would give other pixels or labels. Entries of other versions are rebuilt.
-_FORMAT_VERSION = 7
+_FORMAT_VERSION = 8
 
 
 @dataclass(frozen=True)

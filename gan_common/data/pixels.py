@@ -217,11 +217,11 @@ def _deep_colour(image: Any) -> np.ndarray | None:
     import imagecodecs
     import tifffile
 
-    orientation = orientation_of(image)
     image.fp.seek(0)
     content = image.fp.read()
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)  # a PNG may have it after its pixels
     values = imagecodecs.png_decode(content) if image.format == "PNG" else tifffile.imread(io.BytesIO(content), key=0)
-    values = (values.swapaxes(0, 1) if orientation > 4 else values)[..., : len(image.getbands())]
+    values = (values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values)[..., : len(image.getbands())]
     return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 

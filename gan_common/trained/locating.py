@@ -36,6 +36,7 @@ def load_model(path: Path, own: OwnNetwork | None, device: str | torch.device) -
 
     The path is an export, a checkpoint, a run, or `RUN/export` or `RUN/export/NAME` before the run has written those.
     """
+    path = path.parent if path.name in ("model.safetensors", "checkpoints") else path
     if not (found := _find_in_checkpoints(path)):
         folder, description = find_export(path)
         return folder, load_export(folder, own).to(device), description

@@ -18,7 +18,7 @@ from gan_common._internal.messages import UserError, first_line, some_of
 from gan_common.data.sources.image_files import NO_PICTURES, image_of_values
 from gan_common.data.sources.listing import NO_LABEL_FILE, Item, Listing, Selection
 from gan_common.data.sources.splits import are_splits, choose_split, split_name
-from gan_common.data.sources.table import ImageReader, Row, Table, find_split_column, is_label_name, select
+from gan_common.data.sources.table import ImageReader, Row, Table, find_split_column, is_label_name, plain_name, select
 from gan_common.data.sources.trees import zip_tree
 
 _CHANNELS = (1, 3, 4)
@@ -44,8 +44,8 @@ def list_arrays(path: Path, selection: Selection) -> Listing:
     if unfitting := [name for name, array in arrays.items() if array.shape[:1] != (count,)]:
         notes.append(f"left out the array(s) without a row for each image: {some_of(unfitting)}")
     arrays = {name: array for name, array in arrays.items() if name not in unfitting}
-    # An embedding stays whole, even if it is one-hot.
-    plain = {name: _one_for_each_row(array) for name, array in arrays.items() if name != selection.embedding_column}
+    embedding = plain_name(selection.embedding_column or "")  # which stays whole, even if it is one-hot
+    plain = {name: _one_for_each_row(array) for name, array in arrays.items() if plain_name(name) != embedding}
 
     def row(columns: list[str], number: int) -> Row:
         return {name: cells[number] if (cells := plain.get(name)) else arrays[name][number] for name in columns}

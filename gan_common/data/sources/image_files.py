@@ -41,13 +41,15 @@ def readable_formats() -> tuple[str, ...]:
 
 def open_image(file: Path | IO[bytes]) -> Image.Image:
     try:
-        return Image.open(file, formats=readable_formats())
+        image = Image.open(file, formats=readable_formats())
     except Image.UnidentifiedImageError:
         with file.open("rb") if isinstance(file, Path) else file as content:
             content.seek(0)
             if content.read(4) not in _TIFF_STARTS:
                 raise
             return read_bands(content)
+    image.filename = ""  # or Pillow maps an uncompressed file into memory, and scrambles a TIFF that is on its side
+    return image
 
 
 def read_bands(file: IO[bytes]) -> Image.Image:

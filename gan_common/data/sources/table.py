@@ -69,7 +69,8 @@ def select(table: Table, selection: Selection) -> Listing:
     split_column = None if table.is_one_split else find_split_column(table.plain_columns, table.values, selection)
     splits = list(map(str, table.values(split_column))) if split_column else []
     split, split_notes = choose_split_in_column(splits, selection)
-    taken = image, partner, split_column, condition if selection.embedding_column else None
+    are_captions_labels = selection.captions and is_label_name(condition or "") and not table.has_labels
+    taken = image, partner, split_column, None if are_captions_labels else condition
     label, label_notes = _choose_labels(table, [column for column in table.columns if column not in taken], selection)
     classes = table.label_columns.get(label or "")
     is_settled = label or table.label_columns or table.has_labels

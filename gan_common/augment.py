@@ -108,10 +108,10 @@ def diff_augment(
         changed = _stretch(changed, changed.mean((1, 2, 3), keepdim=True), contrast + 0.5)
         images = where_applied(0, changed, images)
     if "translation" in policy:
-        images = where_applied(1, _shift(_shift(images, 2, positions[0]), 3, positions[1]), images)
+        images = where_applied(1, _shifted(images, positions[0], positions[1]), images)
     if "cutout" in policy:
         hole = _band(images, 2, positions[2]) & _band(images, 3, positions[3])
-        images = where_applied(2, images * ~hole, images)
+        images = images.masked_fill(hole if is_applied is None else hole & is_applied[:, 2].view(-1, 1, 1, 1), 0)
     return images
 
 
@@ -119,20 +119,22 @@ def _stretch(images: Tensor, centre: Tensor, factor: Tensor) -> Tensor:
     return centre + factor * (images - centre)
 
 
-def _shift(images: Tensor, axis: int, noise: Tensor) -> Tensor:
+def _shifted(images: Tensor, down: Tensor, right: Tensor) -> Tensor:
     """By up to an eighth of the size either way, filling with 0."""
-    size = images.shape[axis]
-    reach = round(size / 8)
-    sources = _coordinates(images, axis) + (noise * (2 * reach + 1)).long() - reach
-    return images.gather(axis, sources.clamp(0, size - 1).expand_as(images)) * ((sources >= 0) & (sources < size))
+    reaches = [round(size / 8) for size in images.shape[2:]]
+    moved = F.pad(images, [reaches[1]] * 2 + [reaches[0]] * 2)
+    for axis, reach, noise in zip((2, 3), reaches, (down, right), strict=True):
+        sources = _coordinates(images, axis) + (noise * (2 * reach + 1)).long()
+        moved = moved.gather(axis, sources.expand(-1, *(-1 if at == axis else moved.shape[at] for at in (1, 2, 3))))
+    return moved
 
 
 def _band(images: Tensor, axis: int, noise: Tensor) -> Tensor:
     """A mask of half the size, centred anywhere in the image."""
     size = images.shape[axis]
-    offsets = _coordinates(images, axis) - (noise * (size + 1)).long() + size // 4
-    return (offsets >= 0) & (offsets < size // 2)
+    offsets = _coordinates(images, axis, start=size // 4) - (noise * (size + 1)).long()
+    return offsets == offsets.clamp(0, size // 2 - 1)
 
 
-def _coordinates(images: Tensor, axis: int) -> Tensor:
-    return torch.arange(images.shape[axis], device=images.device).view(-1, *[1] * (3 - axis))
+def _coordinates(images: Tensor, axis: int, start: int = 0) -> Tensor:
+    return torch.arange(start, start + images.shape[axis], device=images.device).view(-1, *[1] * (3 - axis))

@@ -30,10 +30,10 @@ _DCGAN = {
 # The discriminator of Projected GAN (Sauer et al. 2021) and one on thumbnails, with adaptive augmentation (Karras et
 # al. 2020). Groups of 2 let the small batch start on 8 devices.
 _PHOTOS = {
-    "data": "flowers-sample", "architecture": "hybrid", "image_size": 64, "width": 16, "latent_dim": 64,
-    "g_norm": "group", "batch_size": 16, "norm_group": 2, "loss": "hinge", "g_lr": 2e-3, "d_lr": 2e-3,
+    "data": "flowers-sample", "architecture": "hybrid", "image_size": 64, "width": 16, "latent_dim": 48,
+    "g_norm": "group", "batch_size": 16, "norm_group": 2, "loss": "hinge", "g_lr": 6e-3, "d_lr": 4e-3,
     "betas": (0.0, 0.99), "flip": True, "augment": ("translation", "cutout"), "augment_target": 0.6, "steps": 8000,
-    "eval_every": 1000, "eval_samples": 1000,
+    "eval_every": 1000, "eval_samples": 1000, "g_muon_lr": 2e-3, "head_factor": 12,
 }  # fmt: skip
 # Karras et al. 2020, with the sizes that their ADA paper has at 256 px. A penalty's turn is one more update every k
 # steps, so the rates are 2.5e-3 times k / (k + 1).

@@ -24,6 +24,7 @@ from gan_common.gan import (
     LazyPenaltySettings,
     PathLengthPenalty,
     Regulariser,
+    adam,
     advise_on_data,
     check_settings,
     slope_penalty,
@@ -32,7 +33,7 @@ from gan_common.losses import AdversarialLoss, LossName
 from gan_common.models import build_networks
 from gan_common.presets import DCGAN_PRESETS, fit_fine_tuning, fit_stylegan2, preset_for_images
 from gan_common.run import Count, Preset, Run, accelerator_options, fine_tune, parse_settings
-from gan_common.training import EMA, MicroBatch, Player, Step, layout_safe, lr_schedule, normal, uniform
+from gan_common.training import EMA, MicroBatch, Player, Step, in_one_call, layout_safe, lr_schedule, normal, uniform
 
 PRESETS = DCGAN_PRESETS
 
@@ -96,9 +97,9 @@ def main(cfg: Settings) -> None:
     if cfg.augment_target:
         streams["coins"] = uniform(2, 3)  # whether to apply each of the three kinds of augmentation
 
-    def make_player(network: nn.Module, lr: float) -> Player:
+    def make_player(network: nn.Module, lr: float, muon_lr: float = 0.0) -> Player:
         layout_safe(network, cfg.norm_group)  # optional: quicker forms of BatchNorm, dropout and spectral norm
-        optimizer = torch.optim.Adam(network.parameters(), lr, cfg.betas, fused=True)
+        optimizer = adam(network, lr, cfg.betas, muon_lr=muon_lr)  # torch's, with Muon if that has a rate
         schedule = lr_schedule(cfg.lr_schedule, cfg.warmup_steps)
         return Player(network, optimizer, accelerator, schedule=schedule, max_grad_norm=cfg.max_grad_norm)
 
@@ -106,7 +107,7 @@ def main(cfg: Settings) -> None:
         cfg, data.channels, has_penalty=cfg.has_penalty, norm_group=cfg.norm_group
     )
     fine_tune(cfg, run, G=generator, D=discriminator)  # --init-from and --freeze
-    G, D = make_player(generator, cfg.g_lr), make_player(discriminator, cfg.d_lr)
+    G, D = make_player(generator, cfg.g_lr, cfg.g_muon_lr), make_player(discriminator, cfg.d_lr)
     regulariser = Regulariser(cfg, run, D)  # how often to augment, and what to log of D
     path_length = PathLengthPenalty(cfg, run, G)
     ema = EMA(G, cfg.ema_half_life)
@@ -125,7 +126,7 @@ def main(cfg: Settings) -> None:
     def discriminator_loss(micro: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Tell real images from generated ones. Returns the loss, and values to log."""
         real, fake = show_real(micro.real, micro), G.shared(micro.z, then=show_fake)
-        real_logits, fake_logits = D(real), D(fake)
+        real_logits, fake_logits = in_one_call(D, real, fake)  # D(real), D(fake)
         return adversarial.discriminator(real_logits, fake_logits), regulariser.to_log(real_logits, fake_logits)
 
     def generator_loss(micro: MicroBatch) -> Tensor:

@@ -12,10 +12,13 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import predict
+from equivalence import plain
 from gan_common import UserError
+from gan_common.gan import penalties
 from gan_common.run import load_export, parse_settings
 from gan_common.storage.checkpoints import pinned_digest
 from gan_common.trained import SampleSettings, ScoreSettings, TrainedModel, compare_runs, score, write_samples
+from gan_common.training.context import current_context
 from released import FLAGS, FOLDER, FORMAT_2, FORMAT_2_WITH_PRESETS
 from support import assert_identical, config, difference, exported, metrics, train, training_rows
 
@@ -63,7 +66,10 @@ def test_a_run_of_format_1_continues_under_its_own_command(name):
 
 
 @pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]])
-def test_a_run_of_format_2_opens_and_continues_under_its_own_command(release, name):
+def test_a_run_of_format_2_opens_and_continues_under_its_own_command(release, name, monkeypatch):
+    # The path length's direction is as random as ever, but the release took its numbers from a stream.
+    directions = plain.gaussian(0, "direction", 4, 0, 8, 3, 8, 8)[::2].float()
+    monkeypatch.setattr(penalties, "KeyedNoise", lambda: lambda like: directions[current_context().groups])
     (script_name, flags), stored = RELEASES[release][name], FOLDER / release / "runs" / name
     assert_identical(load_export(shutil.copytree(stored, "run")).state_dict(), exported(stored))
     train(import_module(script_name), f"{flags} --steps 4 --output-dir run")

@@ -115,7 +115,10 @@ def test_sizes_at_which_most_of_a_network_would_start_fresh_are_refused(first, s
     ("source", "advice"),
     [
         ("first", "--preset dcgan --width 8"),
-        ("first/export", "--architecture dcgan --image-size 32 --width 8 --g-norm None --latent-dim 100"),
+        (
+            "first/export",
+            "--architecture dcgan --image-size 32 --width 8 --g-norm None --latent-dim 100 --head-factor 4",
+        ),
     ],
 )
 def test_the_flags_that_a_refusal_gives_make_everything_fit(source, advice, pictures, capsys):
@@ -133,7 +136,7 @@ def test_the_flags_that_a_refusal_gives_make_everything_fit(source, advice, pict
     [
         ("--preset dcgan --width 8 --latent-dim 7", "first", {"architecture": "dcgan", "width": 8, "g_lr": 1e-3}),
         ("--architecture sngan --width 4", "first/export", {"architecture": "sngan", "width": 4, "warmup_steps": 100}),
-        ("--preset photos --width 4 --image-size 32 48", "first/export", {"loss": "hinge", "g_lr": 2e-3}),
+        ("--preset photos --width 4 --image-size 32 48", "first/export", {"loss": "hinge", "g_lr": 6e-3}),
     ],
 )
 def test_our_own_files_bring_their_networks(first, source, expected, pictures, capsys):

@@ -2,16 +2,26 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gan_common import UserError
-from gan_common.models import DCGANDiscriminator, DCGANGenerator, NetworkSettings, build_networks, r3gan
+from gan_common.losses import AdversarialLoss
+from gan_common.models import (
+    DCGANDiscriminator,
+    DCGANGenerator,
+    NetworkSettings,
+    ProjectedDiscriminator,
+    build_networks,
+    r3gan,
+)
 from gan_common.models.classifier import _QuadrantMeans
-from gan_common.training import EMA, layout_safe
+from gan_common.training import EMA, Players, in_one_call, layout_safe
 from gan_common.training.context import PassContext, at
 from support import is_a_trial
 from toy import toy
@@ -171,3 +181,31 @@ def test_r3gans_grouped_convolution_has_torchs_derivatives_in_a_few_calls(float6
     (ours, calls), (expected, torchs_calls) = derivatives(r3gan._GroupedConv.forward), derivatives(nn.Conv2d.forward)
     torch.testing.assert_close(ours, expected)
     assert calls < layer.groups < torchs_calls
+
+
+@pytest.mark.parametrize(
+    ("change", "calls"),
+    [
+        (lambda network: layout_safe(network, 2), 1),
+        (lambda network: network, 2),  # its BatchNorm would mix the two
+        (lambda network: layout_safe(nn.Sequential(network), 2), 2),
+        (lambda network: network.main.insert(1, nn.Dropout(0)) and layout_safe(network, 2), 2),
+    ],
+)
+def test_only_our_own_networks_take_two_batches_in_one_call(change, calls, float64):
+    network, images = change(DCGANDiscriminator(32, 1, 2)), torch.randn(2, 4, 1, 32, 32)
+    player = Players(Accelerator(cpu=True), group_size=2).add(network, torch.optim.SGD(network.parameters()))
+    expected = [player(batch) for batch in images]
+    with patch.object(network, "forward", wraps=network.forward) as forward:
+        torch.testing.assert_close(list(in_one_call(player, *images)), expected, rtol=1e-12, atol=1e-12)
+    assert forward.call_count == calls
+
+
+@pytest.mark.parametrize("count", [2, 6, 16])
+def test_in_one_call_the_hinge_loss_leaves_the_last_biases_exactly_alone(count):
+    torch.manual_seed(count)
+    network = layout_safe(ProjectedDiscriminator(32, 3, 2, thumbnail=True), 2)
+    player = Players(Accelerator(cpu=True), group_size=2).add(network, torch.optim.SGD(network.parameters()))
+    real, fake = in_one_call(player, *torch.randn(2, count, 3, 32, 32))
+    AdversarialLoss("hinge").discriminator(real / 100, fake / 100).backward()  # all within the margin
+    assert [last.bias.grad.item() for last in network.to_logits] == [0] * 5

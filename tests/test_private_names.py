@@ -47,6 +47,7 @@ def test_operations_on_lists():
     private.foreach_mul_(tensors, [3.0])
     private.foreach_lerp_(tensors, [torch.zeros(2)], 0.5)
     assert private.foreach_mul(tensors, 2)[0].tolist() == [6, 6]
+    assert private.foreach_div(tensors, private.foreach_norm(tensors))[0].tolist() == pytest.approx([0.5**0.5] * 2)
 
 
 def test_times_changed():

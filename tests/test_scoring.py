@@ -17,7 +17,7 @@ import train_cgan
 import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
-from gan_common.evaluation import extractors
+from gan_common.evaluation import extractors, feature_distance
 from gan_common.trained import ScoreSettings, compare_runs, score
 from support import (
     QUIET,
@@ -183,3 +183,15 @@ def test_runs_are_compared_by_their_scores_and_the_settings_that_differ(pictures
         compare_runs(["first"], ["eval/fid"])
     with pytest.raises(UserError, match="not a run folder"):
         compare_runs(["first", "first/export"])
+
+
+@pytest.mark.parametrize("counts", [(5, 9), (30, 20), (2, 200)])
+def test_the_distance_of_few_samples_is_torch_fidelitys(counts):
+    from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+
+    torch.manual_seed(0)
+    sets = [torch.randn(count, 40, dtype=torch.float64) * torch.rand(40) + torch.rand(40) for count in counts]
+    (expected,) = fid_statistics_to_metric(*map(fid_features_to_statistics, sets), verbose=False).values()
+    assert feature_distance(*sets) == pytest.approx(expected, rel=1e-6)
+    sets[0][0, 0] = math.inf
+    assert math.isnan(feature_distance(*sets))

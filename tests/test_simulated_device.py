@@ -27,6 +27,7 @@ _SMALL_DOMAINS = "--source {pictures} --target {pictures} --width 2 --backbone s
 BUDGETS = {
     "default-dcgan": (("train_dcgan", _SMALL), 170),
     "default-cgan": (("train_cgan", _SMALL), 245),
+    "default-photos": (("train_dcgan", "--preset photos --data {pictures} --width 5"), 900),
     "default-adaptation": (("train_domain_adaptation", _SMALL_DOMAINS), 360),
     "sngan": (("train_cgan", f"{_SMALL} --architecture sngan --loss hinge --d-updates 5 --batch-size 16"), 2500),
 }

@@ -77,7 +77,7 @@ def test_all_four_turns_make_the_updates_of_a_plain_loop(pictures, float64, monk
             assert row["train/d_r1_loss"] == update(d_adam, 2 * 3 / 2 * squared_slope(D, real).mean())
         shift = torch.zeros(4, 4, 4, requires_grad=True)
         images = G(plain.gaussian(0, "z", step, 1, 8, 4)[::2], style_shift=shift)
-        direction = plain.gaussian(0, "direction", step, 0, 8, 3, 8, 8)[::2] / 8
+        direction = torch.ones_like(images) / 8
         (slopes,) = torch.autograd.grad(images, shift, direction, create_graph=True)
         lengths = slopes.flatten(1).norm(dim=1) / math.sqrt(4)
         target = sum(lengths_so_far) / len(lengths_so_far) if lengths_so_far else lengths.detach()

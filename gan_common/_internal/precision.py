@@ -39,8 +39,10 @@ def without_tf32() -> Iterator[None]:
 
 def group_norm(features: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """In the features' own precision. CUDA's autocast would keep float32 copies of them for the backward pass."""
-    if features.is_cpu or features.dtype not in (torch.float16, torch.bfloat16):
+    if features.dtype not in (torch.float16, torch.bfloat16):
         return F.group_norm(features, groups, weight, bias, eps)
+    if features.is_cpu:  # where its backward pass on channels-last is several times slower
+        return torch.empty_like(features).copy_(F.group_norm(features.contiguous(), groups, weight, bias, eps))
     weight, bias = (None if tensor is None else tensor.to(features.dtype) for tensor in (weight, bias))
     with torch.autocast(features.device.type, enabled=False):
         return F.group_norm(features, groups, weight, bias, eps)

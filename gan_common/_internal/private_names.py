@@ -35,9 +35,11 @@ __all__ = [
 # Each does one operation on a whole list of tensors, in one launch on a GPU.
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
+foreach_div = torch._foreach_div
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 
 
 class BatchNormOfAnyShape(BatchNorm):

@@ -25,7 +25,7 @@ _CLOSE, _MOST_CLOSE = 0.5, 0.1  # a few close copies are enough, if held-out ima
 
 
 def feature_distance(first: Tensor, second: Tensor) -> float:
-    """The Frechet distance between two sets of feature vectors, by torch-fidelity. NaN if a feature is not finite.
+    """The Frechet distance between two sets of features, as torch-fidelity gives it. NaN if a feature is not finite.
 
     Args:
         first: N x D, on the CPU.
@@ -35,10 +35,24 @@ def feature_distance(first: Tensor, second: Tensor) -> float:
 
     dtype = torch.promote_types(first.dtype, second.dtype)
     with waiting("Taking the Frechet distance"), scoring_threads():
+        if len(first) * len(second) < first.shape[1] ** 2:
+            return _distance_of_few(first.double(), second.double())
         statistics = [fid_features_to_statistics(features.to(dtype)) for features in (first, second)]
         if not all(np.isfinite(moments["sigma"]).all() for moments in statistics):
             return math.nan
         return fid_statistics_to_metric(*statistics, verbose=False)[KEY_METRIC_FID]
+
+
+def _distance_of_few(first: Tensor, second: Tensor) -> float:
+    """The same number from an N x M matrix, where torch-fidelity takes the eigenvalues of a D x D one.
+
+    The covariances are x'x and y'y, and the trace of their product's square root is the nuclear norm of xy'.
+    """
+    x, y = ((rows - rows.mean(0)) / math.sqrt(len(rows) - 1) for rows in (first, second))
+    if not (product := x @ y.T).isfinite().all():
+        return math.nan
+    spread = x.square().sum() + y.square().sum() - 2 * torch.linalg.svdvals(product).sum()
+    return float((first.mean(0) - second.mean(0)).square().sum() + spread)
 
 
 def precision_and_recall(generated: Tensor, real: Tensor, device: torch.device) -> dict[str, float]:

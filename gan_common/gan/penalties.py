@@ -10,7 +10,7 @@ from gan_common.gan.settings import LazyPenaltySettings
 from gan_common.losses import gradient_penalty
 from gan_common.models import StyleGAN2Generator
 from gan_common.run import Run
-from gan_common.training import MicroBatch, Player, Step, Stream, normal
+from gan_common.training import KeyedNoise, MicroBatch, Player, Step, Stream, normal
 
 _SLOWEST_RATE = 0.01  # of the running mean of path lengths
 
@@ -43,11 +43,8 @@ class PathLengthPenalty:
             return
         if not isinstance(G.network, StyleGAN2Generator):
             raise UserError("--path-length-weight needs the styles of --architecture stylegan2. Set it to 0.")
-        self._style_shape, sizes = G.network.style_shape, G.network.arguments
-        self._streams = {
-            "z": _halved(normal(sizes["latent_dim"])),
-            "direction": _halved(normal(sizes["channels"], sizes["image_size"], sizes["image_size"])),
-        }
+        self._style_shape = G.network.style_shape
+        self._z = _halved(normal(G.network.arguments["latent_dim"]))
         run.track(path_length=self)
 
     def take_turn(self, step: Step, conditions: Stream | None = None) -> None:
@@ -60,7 +57,7 @@ class PathLengthPenalty:
         G, weight, every = self._G, self._settings.path_length_weight, self._settings.path_length_every
         if not weight or not step.every(every):
             return
-        batch = step.batch(**self._streams, conditions=[_halved(conditions)] if conditions else [])
+        batch = step.batch(z=self._z, conditions=[_halved(conditions)] if conditions else [])
         has_mean = self._count > 0  # the first turn only measures: a target of 0 would shrink a pretrained G's variety
         with G.turn(batch, "path") as micro_batches:
             for micro in micro_batches:
@@ -90,7 +87,8 @@ class PathLengthPenalty:
         """|d(image . direction) / d styles| for each sample."""
         shift = micro.z.new_zeros(len(micro.z), *self._style_shape, requires_grad=True)
         images = self._G(micro.z, *micro.conditions, style_shift=shift)
-        along_direction = (images * micro.direction).sum() / math.sqrt(images[0, 0].numel())
+        direction = KeyedNoise()(images)  # drawn on the device: at 1,024 px a stream would keep it waiting
+        along_direction = (images * direction).sum() / math.sqrt(images[0, 0].numel())
         (gradient,) = torch.autograd.grad(along_direction, shift, create_graph=True)
         return gradient.square().sum(2).mean(1).sqrt()
 

@@ -45,6 +45,8 @@ class _Optimisation:
 
     betas: tuple[Annotated[float, Limits(0, 0.99999)], float] = (0.3, 0.95)
     """Adam's decay rates."""
+    g_muon_lr: float = added(0.0)
+    """Above 0, G's hidden layers learn at this rate from orthogonalised gradients (Muon), in place of --g-lr."""
     lr_schedule: ScheduleName = "constant"
     """How both learning rates decay to 0 over the run."""
     warmup_steps: int = 0

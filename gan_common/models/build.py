@@ -41,6 +41,8 @@ class NetworkSettings:
     """Spectral norm on the generator's weights."""
     d_spectral_norm: bool = False
     """Spectral norm on the discriminator's weights. sngan, projected and hybrid always have it."""
+    head_factor: Annotated[int, Limits(1)] = field(default=4, metadata=_ADDED)
+    """projected and hybrid: D's heads on the ResNet's deeper stages have this many times --width channels."""
     max_width: Annotated[int, Limits(1)] = field(default=512, metadata=_ADDED)
     """stylegan2: channels double at each halving of the image, up to this many."""
     style_dim: Annotated[int, Limits(1)] | None = field(default=None, metadata=_ADDED)
@@ -104,9 +106,10 @@ def build_networks(
             networks = R3GANGenerator(*shape, settings.latent_dim, **condition), R3GANDiscriminator(*shape, **condition)
         case "projected" | "hybrid":
             sizes, is_hybrid = (settings.image_size, channels, settings.width), settings.architecture == "hybrid"
+            heads: dict[str, Any] = {"thumbnail": is_hybrid, "head_factor": settings.head_factor}
             networks = (
                 SkipGenerator(*sizes, *g_options, **condition, upsampling="transposed" if is_hybrid else "bilinear"),
-                ProjectedDiscriminator(*sizes, _d_norm(settings, has_penalty), **condition, thumbnail=is_hybrid),
+                ProjectedDiscriminator(*sizes, _d_norm(settings, has_penalty), **condition, **heads),
             )
         case "stylegan2":
             _refuse(settings, "g_norm", "d_norm", "g_spectral_norm", "d_spectral_norm")

@@ -91,18 +91,23 @@ class SkipGenerator(Rebuildable):
     def forward(self, z: Tensor, condition: Tensor | None = None) -> Tensor:
         code = encode(self.condition, condition)
         style = z if code is None else torch.cat([z, code], 1)
+        weights = torch.cat(list(self.modulations))
+        styles = (_MODULATION_GAIN * F.linear(style, weights)).split([len(rows) for rows in self.modulations], 1)
         grid = self.start(style).unflatten(1, (*self.sizes[0], -1)).movedim(3, 1)
-        features = self._activated(0, in_the_format_of(next(self.convolutions.parameters()), grid), z, style)
+        features = self._activated(0, in_the_format_of(next(self.convolutions.parameters()), grid), z, styles[0])
         image = self.to_image[0](features)
         for scale in range(1, len(self.sizes)):
-            features = self._activated(scale, self._upsampled(features, scale), z, style)
+            features = self._activated(scale, self._upsampled(features, scale), z, styles[scale])
             image = self._enlarged(image, scale) + self.to_image[scale](features)
         return torch.tanh(_COLOUR_GAIN * image)
 
     def _upsampled(self, features: Tensor, scale: int) -> Tensor:
         convolution, (height, width) = self.convolutions[scale - 1], self.sizes[scale]
         if isinstance(convolution, nn.ConvTranspose2d):
-            blurred = F.avg_pool2d(convolution(features), 2, stride=1)  # which takes out the checkerboard
+            features = convolution(features)
+            # The mean of each 2 x 2 takes out the checkerboard. On a CPU, avg_pool2d is several times slower.
+            box = features.new_full((convolution.out_channels, 1, 2, 2), 1 / 4)
+            blurred = F.conv2d(features, box, groups=convolution.out_channels)
             return blurred[:, :, :height, :width]  # an odd side is one less than twice the last
         return convolution(self._enlarged(features, scale))
 
@@ -113,7 +118,7 @@ class SkipGenerator(Rebuildable):
         features = self.norms[scale](features)
         if str(scale) in self.grains:
             features = self.grains[str(scale)](features, z)
-        gain, shift = (_MODULATION_GAIN * F.linear(style, self.modulations[scale]))[:, :, None, None].chunk(2, 1)
+        gain, shift = style[:, :, None, None].chunk(2, 1)
         return F.leaky_relu_(torch.addcmul(shift, features, 1 + gain), 0.2)
 
 
@@ -131,8 +136,9 @@ class _Grain(nn.Module):
         self.strength = nn.Parameter(strength * torch.randn(channels, 1, 1))
 
     def forward(self, features: Tensor, z: Tensor) -> Tensor:
-        grain = (z @ self.patterns).unflatten(1, (1, *features.shape[2:]))
-        return torch.addcmul(features, grain, self.strength.to(features.dtype))
+        grain = (z @ self.patterns).unflatten(1, (*features.shape[2:], 1))
+        # A product of matrices, because a CPU is slow to broadcast bf16 along the channels.
+        return features + (grain @ self.strength.view(1, -1)).movedim(3, 1)
 
 
 class ProjectedDiscriminator(Discriminator):
@@ -144,12 +150,14 @@ class ProjectedDiscriminator(Discriminator):
     Args:
         image_size: The side of the images, or their height and width, from 32 to 512.
         channels: 1 for grey and 3 for colour.
-        width: A quarter of the number of channels in each head.
+        width: A quarter of the number of channels in the heads on the pixels.
         norm: batch, group or none, for the heads on the ResNet.
         classes: The names of the classes to condition on, if any.
         embedding_dim: The length of the embeddings to condition on, if any.
         thumbnail: Whether one more head judges the whole image, shrunk to about 16 px. Patches say nothing of where
             things are, so without it textures come out well and objects badly.
+        head_factor: The heads on the ResNet's deeper stages have this many times `width` channels. That on the first
+            stage, whose map is large and plain, has half as many, and at least 4 times.
     """
 
     def __init__(
@@ -161,6 +169,7 @@ class ProjectedDiscriminator(Discriminator):
         classes: Sequence[str] = (),
         embedding_dim: int = 0,
         thumbnail: bool = False,
+        head_factor: int = 4,
     ) -> None:
         super().__init__()
         self.backbone = ResNetStages(
@@ -168,16 +177,18 @@ class ProjectedDiscriminator(Discriminator):
         )
         """The frozen `ResNetStages`."""
         hidden, last = 4 * width, max(len(_halvings(image_size)) - 1, 4)  # all heads end on the image halved so often
-        heads = [_head(inputs, hidden, last - done, norm) for done, inputs in enumerate(ResNetStages.CHANNELS, 2)]
+        widths = [max(head_factor // 2, 4) * width, head_factor * width, head_factor * width]
+        heads = [_head(ResNetStages.CHANNELS[stage], widths[stage], last - stage - 2, norm) for stage in range(3)]
         # BatchNorm takes the mean and the contrast out of what a head sees, so this one, which has none, judges colour.
         self.heads = nn.ModuleList([*heads, _head(channels, hidden, last - 2, "none")])
         self._thumbnail_factor = 2 ** (len(_halvings(image_size)) - 3) if thumbnail else None
         if thumbnail:
             self.heads.append(_whole_image_head(channels, hidden, _halvings(image_size)[-1]))
-        self.to_logits = nn.ModuleList(nn.Conv2d(hidden, 1, 1) for _ in self.heads)
+        self._widths = widths + [hidden] * (len(self.heads) - len(widths))
+        self.to_logits = nn.ModuleList(nn.Conv2d(size, 1, 1) for size in self._widths)
         add_spectral_norm(self.heads)
         add_spectral_norm(self.to_logits)
-        self.condition = condition_code(classes, embedding_dim, len(self.heads) * hidden, std=0.02)
+        self.condition = condition_code(classes, embedding_dim, sum(self._widths), std=0.02)
 
     def project(self, images: Tensor) -> list[Tensor]:
         """What each head looks at. It depends on nothing that learns, so one result can serve several turns.
@@ -196,12 +207,16 @@ class ProjectedDiscriminator(Discriminator):
     ) -> Tensor | tuple[Tensor, Tensor]:
         views = self.project(images) if isinstance(images, Tensor) else images
         features = [head(view) for head, view in zip(self.heads, views, strict=True)]
-        logits = [to_logits(maps)[:, 0] for to_logits, maps in zip(self.to_logits, features, strict=True)]
+        logits = [F.conv2d(maps, last.weight).squeeze(1) for last, maps in zip(self.to_logits, features, strict=True)]
         if (code := encode(self.condition, condition)) is not None:
-            codes = code[:, :, None, None].chunk(len(features), 1)
+            codes = code[:, :, None, None].split(self._widths, 1)
             logits = [logit + (part * maps).sum(1) for logit, part, maps in zip(logits, codes, features, strict=True)]
         # The thumbnail's one logit stands for every patch, so that all heads weigh the same.
-        patch_logits = torch.stack(torch.broadcast_tensors(*logits), 1).flatten(1)
+        stacked = torch.stack(torch.broadcast_tensors(*logits), 1)
+        # Under the hinge loss, real and generated images pull equally on these biases. Summed half by half, that gives
+        # exactly 0 when both come in one call. Adam would make a step out of a rounding error.
+        biases = torch.cat([last.bias for last in self.to_logits]).view(-1, 1, 1)
+        patch_logits = torch.cat([half + biases for half in stacked.chunk(2)]).flatten(1)
         if with_features:
             return patch_logits, torch.cat([maps.mean((2, 3)) for maps in features], 1)
         return patch_logits

@@ -22,6 +22,7 @@ _KINDS = ("architecture", "generator", "backbone")
 SHAPING = (
     *_KINDS, "discriminator", "frozen_backbone", "image_size", "width", "max_width", "blocks", "halvings", "g_norm",
     "d_norm", "latent", "latent_dim", "latent_channels", "codes", "style_dim", "mapping_layers",
+    "head_factor",
 )  # fmt: skip
 
 

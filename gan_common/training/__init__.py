@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from gan_common.training.batch import Batch
     from gan_common.training.ema import EMA
     from gan_common.training.history_pool import HistoryPool
-    from gan_common.training.layers import KeyedNoise, layout_safe
+    from gan_common.training.layers import KeyedNoise, in_one_call, layout_safe
     from gan_common.training.player import Player
     from gan_common.training.players import Players
     from gan_common.training.randomness import repeatable
@@ -32,6 +32,7 @@ __all__ = [
     "Step",
     "Stream",
     "generate",
+    "in_one_call",
     "keyed_rng",
     "layout_safe",
     "lr_schedule",

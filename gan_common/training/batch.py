@@ -116,7 +116,8 @@ class Batch(ABC):
         for groups in a_pass.parts:
             micro, leaves = self._micro_batch(groups, a_pass.is_trial)
             context = PassContext((*self._key, name), groups, self.layout.group_size, _tensors(leaves), learns)
-            context.micro, context.is_trial, context.turn = micro, a_pass.is_trial, self.turns if learns else 0
+            context.micro, context.weights = micro, a_pass.weights
+            context.is_trial, context.turn = a_pass.is_trial, self.turns if learns else 0
             with a_pass.micro_batch(context):
                 yield groups, micro
 

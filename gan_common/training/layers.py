@@ -6,16 +6,18 @@ They keep the plain layers' keys, and give each sample the same result on any la
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError, say, words
 from gan_common._internal.noise import GaussianNoise
-from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout
+from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout, tree_map
 from gan_common.training.batch_norm import Moments, batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
+from gan_common.training.networks import is_ours
+from gan_common.training.player import Player
 from gan_common.training.randomness import seed_of
 from gan_common.training.spectral import hold_spectral_norms
 
@@ -192,3 +194,23 @@ def layout_safe(network: Network, norm_group: int) -> Network:
 def group_size(networks: Iterable[nn.Module]) -> int:
     """The fewest samples that must stay together for these networks. A user's layer may have a say too."""
     return math.lcm(*(getattr(layer, "samples_per_group", 1) for network in networks for layer in network.modules()))
+
+
+def in_one_call(player: Player, first: Any, second: Any, *conditions: Tensor) -> tuple[Tensor, Tensor]:
+    """`player(first, *conditions), player(second, *conditions)`, such as D's logits on real and on generated images.
+
+    One of our own networks takes both at once, which halves its operations. Any other might mix the two, or draw
+    other numbers, and is called twice.
+
+    Args:
+        player: The player of a network that gives one tensor.
+        first: A tensor, or a list of tensors, with a row for each sample.
+        second: The same, with as many rows.
+        conditions: Further arguments that both get.
+    """
+    network, grouping = player.network, player.turns.grouping
+    draws = any(isinstance(layer, Dropout | KeyedNoise | GaussianNoise) for layer in network.modules())
+    if draws or not is_ours(network) or network in grouping.unknown.values():
+        return player(first, *conditions), player(second, *conditions)
+    joined = tree_map(lambda *parts: torch.cat(parts), (first, *conditions), (second, *conditions))
+    return player(*joined).chunk(2)

@@ -24,7 +24,7 @@ from gan_common._internal.private_names import (
 from gan_common._internal.processes import copy_from_process_0, require_agreement
 from gan_common.training.batch_norm import is_grouped
 
-AFTER_AN_UPDATE = "gan_common_after_an_update"  # a function that a layer wants called with itself then
+AFTER_AN_UPDATE = "gan_common_after_an_update"  # the function that such layers want called then, with all of them
 
 
 def check_parts(network: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -38,6 +38,7 @@ class Pass:
         self._layout, self._device = layout, device
         self._sum, self._terms = sums, dict[tuple[str, Any], Tensor]()
         self._state = MeanState(start)
+        self.weights: dict[Any, tuple[Tensor, Tensor]] = {}  # normalised once for all the micro-batches
 
     @property
     def obstacle(self) -> str:

@@ -338,7 +338,7 @@ class Player:
             parameter.grad = gradient.to_sparse(1) if gradient is not None and parameter in self._sparse else gradient
 
     def _one_pass(self, turn: Turn, purpose: str, a_pass: Pass) -> Generator[Any, None, None]:
-        layout, accelerator = turn.batch.layout, self._accelerator
+        layout, accelerator, weights = turn.batch.layout, self._accelerator, list(self.network.parameters())
         turn.length, turn.started, turn.finished, turn.has_gradient = len(a_pass.parts), 0, 0, False
         with (
             # Accelerate divides by this count, and an exact run must round alike whatever it is.
@@ -354,9 +354,7 @@ class Player:
                     check_untouched(turn, self.network)
                 a_pass.add("logged", turn.logged)
                 a_pass.add("statistics", self._statistics.gaps(measured, turn.fraction))
-                gradients = {
-                    n: weight.grad for n, weight in enumerate(self.network.parameters()) if weight.grad is not None
-                }
+                gradients = {n: grad for n, weight in enumerate(weights) if (grad := weight.grad) is not None}
                 turn.has_gradient = bool(gradients)
                 if layout.is_exact or turn.started == turn.length:  # or else they add up in `.grad`
                     a_pass.add("gradient", {number: gradient.to_dense() for number, gradient in gradients.items()})
@@ -395,9 +393,8 @@ class Player:
     def _update(self, turn: Turn, totals: Totals, prefix: str) -> None:
         check_gradients(turn, self.network)
         norm = self.updater.step(self.schedule(self.turns.step) if self.turns.step else 1.0)
-        for layer in self.network.modules():
-            if AFTER_AN_UPDATE in vars(layer):
-                vars(layer)[AFTER_AN_UPDATE](layer)
+        if waiting := [layer for layer in self.network.modules() if AFTER_AN_UPDATE in vars(layer)]:
+            vars(waiting[0])[AFTER_AN_UPDATE](waiting)
         self._statistics.update(totals["statistics"])
         logged = dict(sorted(totals["logged"].items())) | {"grad_norm": norm}
         logged = {prefix + key if key in ("loss", "grad_norm") else key: value for key, value in logged.items()}

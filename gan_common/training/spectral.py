@@ -11,6 +11,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from gan_common._internal.private_names import (
     SpectralNormParametrization,
     as_matrix,
+    foreach_copy_,
+    foreach_div,
+    foreach_norm,
     hooks_before_forward,
     singular_vectors,
 )
@@ -22,7 +25,7 @@ _SPECTRAL_SPELLINGS = ("parametrizations.weight.original", "weight_orig")
 
 
 class HeldSpectralNorm(SpectralNormParametrization):
-    """Its vectors stand still between updates, so all the passes over a micro-batch share one normalised weight."""
+    """Its vectors stand still between updates, so all the calls in a turn share one normalised weight."""
 
     def forward(self, weight: Tensor) -> Tensor:
         context = current_context()
@@ -34,22 +37,12 @@ class HeldSpectralNorm(SpectralNormParametrization):
                 context.weights[key] = weight, _Normalised.apply(weight, self)
         return context.weights[key][1]
 
-    def singular_value(self, weight: Tensor) -> Tensor:
-        u, v = singular_vectors(self)
-        return u @ (as_matrix(self, weight) @ v)
-
-    def outer_factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The two vectors, shaped so that their product is the singular value's gradient."""
+    def slope(self, weight: Tensor) -> Tensor:
+        """u v', laid out as the weight is. It is the singular value's gradient, and that value is their dot product."""
         u, v = singular_vectors(self)
         others = weight.movedim(self.dim, 0).shape[1:]
-        return u.view(-1, *[1] * len(others)).movedim(0, self.dim), v.view(others).unsqueeze(self.dim)
-
-    def iterate(self, weight: Tensor, iterations: int) -> None:
-        u, v = singular_vectors(self)
-        matrix = as_matrix(self, weight)
-        for _ in range(iterations):
-            torch.div(left := matrix @ v, left.norm(), out=u)
-            torch.div(right := matrix.T @ u, right.norm(), out=v)
+        column, row = u.view(-1, *[1] * len(others)).movedim(0, self.dim), v.view(others).unsqueeze(self.dim)
+        return torch.mul(column, row, out=torch.empty_like(weight))
 
 
 class _Normalised(torch.autograd.Function):
@@ -57,14 +50,21 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, norm: HeldSpectralNorm) -> Tensor:
-        ctx.weight, ctx.norm, ctx.sigma = weight, norm, norm.singular_value(weight)
+        ctx.weight, ctx.slope = weight, norm.slope(weight)
+        ctx.sigma = _dot(weight, ctx.slope)
         return weight / ctx.sigma
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        sigma = ctx.norm.singular_value(ctx.weight) if torch.is_grad_enabled() else ctx.sigma  # for a second derivative
-        (u, v), scaled = ctx.norm.outer_factors(ctx.weight), gradient / sigma
-        return torch.addcmul(scaled, u * ((scaled * ctx.weight).sum() / sigma), v, value=-1), None
+        sigma = _dot(ctx.weight, ctx.slope) if torch.is_grad_enabled() else ctx.sigma  # for a second derivative
+        scaled = gradient / sigma
+        return torch.addcmul(scaled, ctx.slope, _dot(ctx.weight, scaled) / sigma, value=-1), None
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    """In the order of the first one's memory, so that channels-last tensors need no copy."""
+    order = sorted(range(first.ndim), key=first.stride, reverse=True)
+    return first.permute(order).flatten() @ second.permute(order).flatten()
 
 
 def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, SpectralNormParametrization | SpectralNorm]]:
@@ -101,10 +101,20 @@ def iterate_spectral_norms(network: nn.Module, iterations: int) -> None:
             _iterate(module, norm, iterations)
 
 
-def _iterate_once(module: nn.Module) -> None:
-    for owner, norm in spectral_norms(module):
-        if owner is module and module.training:
-            _iterate(module, norm, 1)
+@torch.no_grad()
+def _iterate_once(modules: list[nn.Module]) -> None:
+    """All the layers share the operations that bring their vectors to a length of 1."""
+    vectors, products = list[Tensor](), list[Tensor]()
+    for module in modules:
+        for norm in (norm for owner, norm in spectral_norms(module) if owner is module and module.training):
+            if isinstance(norm, HeldSpectralNorm) and next(module.children()) is norm:
+                (u, v), matrix = singular_vectors(norm), as_matrix(norm, module.get_parameter("original"))
+                vectors += [u, v]
+                products += [left := matrix @ v, matrix.T @ left]
+            else:
+                _iterate(module, norm, 1)
+    if vectors:
+        foreach_copy_(vectors, foreach_div(products, foreach_norm(products)))
 
 
 @torch.no_grad()
@@ -112,9 +122,7 @@ def _iterate(module: nn.Module, norm: SpectralNormParametrization | SpectralNorm
     usual, norm.n_power_iterations = norm.n_power_iterations, iterations
     if isinstance(norm, SpectralNorm):
         norm.compute_weight(module, do_power_iteration=True)
-    elif isinstance(norm, HeldSpectralNorm) and next(module.children()) is norm:
-        norm.iterate(module.get_parameter("original"), iterations)
-    else:  # it follows another parametrisation
+    else:
         module()
     norm.n_power_iterations = usual
 

@@ -5,7 +5,7 @@
 Each part is a process of its own with a time limit, and prints its rows as it gets them. One that fails says why, and
 the others go on. Without a CUDA device it all runs on the CPU, as a rehearsal.
 
-The first half of the steps warms up and the second is timed, so 2 ** n - 1 steps leave the checked ones out.
+The last quarter of the steps is timed, so 2 ** n - 1 steps leave out those that are checked or recorded.
 "Gap to the CPU" is the largest relative difference
 between the losses and gradient norms of step 1 here and in float32 on the CPU. The learning rates are the recipe's, so
 it includes what Adam's first update makes of rounding.
@@ -43,7 +43,9 @@ RECIPES = {
     "cgan": ("train_cgan", ""),
     "adaptation": ("train_domain_adaptation", ""),
     "photos": ("train_dcgan", "--preset photos"),
+    "photos-eager": ("train_dcgan", "--preset photos --no-cuda-graphs"),
     "dcgan-64": ("train_dcgan", LIKE_THE_TEXTBOOK),
+    "dcgan-64-eager": ("train_dcgan", f"{LIKE_THE_TEXTBOOK} --no-cuda-graphs"),
     "textbook-64": None,
     "stylegan2-64": ("train_dcgan", "--preset stylegan2 --data flowers-sample --image-size 64"),
     "minimal": ("train_minimal", ""),
@@ -52,7 +54,7 @@ RECIPES = {
     "autoencoder": ("train_autoencoder", "--d-start 0"),
     "segmentation": ("train_segmentation_adaptation", ""),
 }
-CHECKS = {"checks": "Checks", "compiling": "Compiling"}  # classes of tests/gpu_checks.py. Compiling takes longest
+CHECKS = {"checks": "Checks", "graphs": "Graphs", "compiling": "Compiling"}  # classes of tests/gpu_checks.py
 PRECISIONS = {"fp32": "no", "fp16": "fp16", "bf16": "bf16"}
 QUIET = "--eval-every 0 --checkpoint-every 0 --wandb disabled"
 Metrics = dict[str, float]
@@ -80,7 +82,7 @@ def measure_recipe(recipe: str, precision: str, steps: int, on_the_cpu: Callable
     flag = f"--mixed-precision {PRECISIONS[precision]}"
     first = train(recipe, f"{flag} --steps 1")  # here cuDNN tries its kernels, in memory that training does not need
     forget_peak_memory()
-    speed = train(recipe, f"{flag} --steps {steps} --log-every {(steps + 1) // 2}")["perf/images_per_s"]
+    speed = train(recipe, f"{flag} --steps {steps} --log-every {(steps + 1) * 3 // 4}")["perf/images_per_s"]
     return [f"{speed:,.0f}", peak_memory(), f"{gap(first, on_the_cpu()):.0e}"]
 
 

@@ -164,7 +164,8 @@ def main(cfg: Settings) -> None:
         real = show_real(micro.real, micro).detach().requires_grad_()
         return zero_centred_penalty(cfg.r1_gamma, D(real), real)
 
-    for step in run.steps():
+    @run.graphed  # optional: one GPU replays the kernels, which is quicker than launching them
+    def take_turns(step: Step) -> None:
         for _ in range(cfg.d_updates):
             batch = step.batch(**streams)  # this process's share of the global batch
             with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
@@ -185,6 +186,8 @@ def main(cfg: Settings) -> None:
                         D.backward(r1_loss(micro))
         path_length.take_turn(step)  # with --path-length-weight, G takes a further turn too
 
+    for step in run.steps():
+        take_turns(step)
         regulariser.adapt()  # with --augment-target, augment more often while D is too sure of the real images
         ema.update(step)
         if step.every(cfg.sample_every, and_last=True):

@@ -15,7 +15,7 @@ from gan_common import plain_errors
 from gan_common.data import image_stream, load_images
 from gan_common.evaluation import EvalSettings, Evaluator
 from gan_common.run import FineTuneSettings, Run, RunSettings, accelerator_options, fine_tune, parse_settings
-from gan_common.training import EMA, Player, layout_safe, normal
+from gan_common.training import EMA, Player, Step, layout_safe, normal
 
 
 @dataclass(kw_only=True)
@@ -76,7 +76,8 @@ def main(cfg: Settings) -> None:
     evaluator = Evaluator(cfg, run, data, ema, noise)
     run.track(data=data, G=G, D=D, ema=ema)  # what checkpoints hold
 
-    for step in run.steps():
+    @run.graphed  # optional: one GPU replays the kernels, which is quicker than launching them
+    def take_turns(step: Step) -> None:
         batch = step.batch(real=images, z=noise)  # this process's share of the global batch
 
         with D.turn(batch) as micro_batches:  # G is frozen, and D steps once at the end
@@ -89,6 +90,8 @@ def main(cfg: Settings) -> None:
                 with accelerator.accumulate(G.model):
                     G.backward(generator_loss(D(G(micro.z))))
 
+    for step in run.steps():
+        take_turns(step)
         ema.update(step)
         if step.every(cfg.sample_every, and_last=True):
             evaluator.log_samples()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from functools import partial
 from importlib.util import find_spec
 from itertools import count, product
 from pathlib import Path
@@ -28,6 +29,7 @@ from support import (
     last_checkpoint,
     metrics,
     reset_accelerate,
+    write_images,
     write_random_inception,
 )
 
@@ -51,6 +53,7 @@ RECIPES = {
     "r3gan": (train_dcgan, GAN | {"architecture": "r3gan", "loss": "relativistic", "r1_gamma": 1, "r2_gamma": 1}),
     "adaptation": (train_domain_adaptation, {"method": "cdan"}),
 }
+PRECISIONS = "no", "bf16", "fp16"
 EXACT = {"dtype": torch.float32, "exact": True, "checkpoint_every": 2}
 
 
@@ -69,6 +72,7 @@ class _OnTinyRuns(unittest.TestCase):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         self.addCleanup(make_current, RunState())
+        self.addCleanup(torch.set_default_dtype, torch.float32)
         self.folders = (Path(scratch.name, str(number)) for number in count())
 
     def train(self, recipe, **changes):
@@ -168,6 +172,7 @@ class Checks(_OnTinyRuns):
             torch.cuda.set_sync_debug_mode("default")
             updates = count(1)
             steady = {"method": "inverted"} if recipe == "adaptation" else {}  # cdan's ramp would be checked
+            steady["cuda_graphs"] = False  # recording one waits
 
             def forbid_waiting_in_steps_5_to_7(*_, updates=updates):
                 torch.cuda.set_sync_debug_mode("error" if 8 <= next(updates) < 14 else "default")
@@ -175,6 +180,29 @@ class Checks(_OnTinyRuns):
             with self.subTest(recipe), register_optimizer_step_post_hook(forbid_waiting_in_steps_5_to_7):
                 run = self.train(recipe, dtype=torch.float32, mixed_precision="fp16", steps=9, **steady)
                 self.assertEqual(metrics(run)[-1]["step"], 9)
+
+
+@unittest.skipUnless(GPUS and find_spec("tyro"), "needs a GPU, and tyro")
+class Graphs(_OnTinyRuns):
+    def test_a_replayed_recipe_is_the_eager_one(self):
+        from graph_cases import RECIPES, REPLAYED, assert_replays_change_nothing, train_recipe
+
+        pixels, pictures = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8), next(self.folders)
+        write_images(pictures, {f"{'abc'[index % 3]}/{index}.png": image for index, image in enumerate(pixels)})
+        precisions = [f"--mixed-precision {precision} --g-lr 1e-3 --lr-schedule cosine" for precision in PRECISIONS]
+        for name, flags in [*product(RECIPES, [""]), *product(["lazy penalty", "photos"], precisions)]:
+            with self.subTest(name, flags=flags):
+                training = partial(train_recipe, name, pictures, more_flags=flags)
+                printed = assert_replays_change_nothing(training, next(self.folders))
+                self.assertIn(REPLAYED, printed)
+                self.assertNotIn("without a CUDA graph", printed)
+
+    def test_an_edit_is_followed_or_stays_eager_with_its_cause(self):
+        from graph_cases import EDITS, assert_replays_change_nothing, train_edit
+
+        for name, edit in EDITS.items():
+            with self.subTest(name):
+                self.assertIn(edit.says, assert_replays_change_nothing(partial(train_edit, name), next(self.folders)))
 
 
 class Compiling(_OnTinyRuns):

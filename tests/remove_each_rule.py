@@ -20,7 +20,7 @@ BREAKAGES = [
     ("1: the batch is per process", "run/batch_layout.py", "Layout(settings.batch_size, group, processes", "Layout(settings.batch_size * processes, group, processes", layout("2x1")),
     ("1: schedules count processes", "training/schedules.py", "min(step.number, step.horizon)", "min(step.number * step.layout.processes, step.horizon)", layout("2x1", "dcgan/clipped-cosine")),
     ("2: no reshuffle between epochs", "training/streams.py", 'number, epoch, "order"', 'number, 0, "order"', layout("1x1")),
-    ("2: D's updates reuse one draw", "training/step.py", "self._draws[name] += 1", "pass", layout("1x1", "dcgan/wasserstein-3-updates")),
+    ("2: D's updates reuse one draw", "training/step.py", "self.draws[name] += 1", "pass", layout("1x1", "dcgan/wasserstein-3-updates")),
     ("3: every process draws the same noise", "training/streams.py", "return values[self.layout.rows(len(values), self.groups)]", "return values[: len(values[self.layout.rows(len(values))])]", layout("2x1")),
     ("3: dropout is not keyed by group", "training/layers.py", "seed_of(*context.key, call, first)", "seed_of(*context.key, call, first - groups.start)", layout("1x4", "edited/in-process")),
     ("4: BatchNorm spans the micro-batch", "training/layers.py", "self._rows_per_group(len(input), context)", "len(input)", "test_check_layout.py::test_our_scripts_pass[dcgan]"),

@@ -29,7 +29,7 @@ def test_the_gpu_checks_pass_on_a_cpu_without_the_packages_that_a_gpu_machine_ma
     for package in ("datasets", "matplotlib", "pyarrow", "pytest", "torch_fidelity", "tyro", "wandb"):
         Path(f"{package}.py").write_text("raise ImportError")
     output = complete([sys.executable, ROOT / "tests" / "gpu_checks.py"], PYTHONPATH=f"{Path.cwd()}:{ROOT}")
-    assert "OK (skipped=7)" in output
+    assert "OK (skipped=9)" in output
 
 
 @given(st.integers(2, 4), st.integers(1, 3), st.lists(st.integers(1, 3), min_size=1, max_size=4))

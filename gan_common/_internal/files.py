@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -200,3 +201,8 @@ def _as_cell(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
         return f"'{value}"
     return value
+
+
+def is_in_an_environment(file: str) -> bool:
+    """Whether it is Python's or an installed package's. A script in a home folder may have a whole Python below it."""
+    return "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib") + os.sep)

@@ -32,7 +32,8 @@ def adam(network: nn.Module, lr: float, betas: tuple[float, float], *, muon_lr: 
             if min(_as_matrix(layer.weight, axis).shape) >= _FEWEST_ROWS:
                 output_axes[layer.weight] = axis
     others = [weight for weight in network.parameters() if weight not in output_axes]
-    optimizer = torch.optim.Adam([{"params": others}, {"params": [*output_axes], "lr": muon_lr}], lr, betas, fused=True)
+    groups: list[dict[str, Any]] = [{"params": others}, {"params": [*output_axes], "lr": muon_lr}]
+    optimizer = torch.optim.Adam(groups, lr, betas, fused=True)
 
     def before_a_step(*_: Any) -> None:
         gradients = [weight.grad.movedim(axis, 0) for weight, axis in output_axes.items() if weight.grad is not None]

@@ -67,9 +67,9 @@ class PathLengthPenalty:
 
         # The mean moves after the turn, by the global batch's value. It is a plain mean for the first 100 turns.
         measured = G.logged("path_length")
-        self._count = self._count + measured.isfinite()  # fp16 may overflow
+        self._count += measured.isfinite()  # fp16 may overflow
         moved = torch.lerp(self._mean, measured, (1 / self._count).clamp(min=_SLOWEST_RATE))
-        self._mean = torch.where(measured.isfinite(), moved, self._mean)
+        torch.where(measured.isfinite(), moved, self._mean, out=self._mean)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The running mean of the lengths, which checkpoints hold."""
@@ -81,7 +81,8 @@ class PathLengthPenalty:
         Args:
             state: What `state_dict` returned.
         """
-        self._mean, self._count = state["mean"].to(self._mean), state["count"].to(self._count)
+        self._mean.copy_(state["mean"])
+        self._count.copy_(state["count"])
 
     def _lengths(self, micro: MicroBatch) -> Tensor:
         """|d(image . direction) / d styles| for each sample."""

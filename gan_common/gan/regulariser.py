@@ -30,13 +30,13 @@ class AdaptiveAugmentation:
         The paper moves up or down by a fixed step. Ours follows the error, so rounding can't reverse it.
         """
         change = (real_sign - self._target) * (batch_size / _IMAGES_TO_ADAPT)
-        self.probability = (self.probability + change).clamp(0, _HIGHEST_PROBABILITY)
+        self.probability.add_(change).clamp_(0, _HIGHEST_PROBABILITY)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"probability": self.probability}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.probability = state["probability"].to(self.probability)
+        self.probability.copy_(state["probability"])
 
 
 class Regulariser:
@@ -49,7 +49,7 @@ class Regulariser:
     """
 
     def __init__(self, settings: GANSettings, run: Run, D: Player) -> None:
-        self._settings, self._run, self._D = settings, run, D
+        self._settings, self._accelerator, self._D = settings, run.accelerator, D
         self.streams: dict[str, Stream] = {}
         """To pass to `Step.batch` as keywords. `jitter` and `coins` have a column for real images and one for fakes."""
         if settings.loss == "wasserstein":
@@ -77,7 +77,7 @@ class Regulariser:
         network = self._D.network
         if not isinstance(network, ProjectedDiscriminator) or self._settings.has_penalty:  # a penalty needs the pixels
             return images
-        with self._run.accelerator.autocast():
+        with self._accelerator.autocast():
             return network.project(images)
 
     def to_log(self, real_logits: Tensor, fake_logits: Tensor) -> dict[str, Tensor]:

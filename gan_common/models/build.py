@@ -106,10 +106,10 @@ def build_networks(
             networks = R3GANGenerator(*shape, settings.latent_dim, **condition), R3GANDiscriminator(*shape, **condition)
         case "projected" | "hybrid":
             sizes, is_hybrid = (settings.image_size, channels, settings.width), settings.architecture == "hybrid"
-            heads: dict[str, Any] = {"thumbnail": is_hybrid, "head_factor": settings.head_factor}
+            d_norm, factor = _d_norm(settings, has_penalty), settings.head_factor
             networks = (
                 SkipGenerator(*sizes, *g_options, **condition, upsampling="transposed" if is_hybrid else "bilinear"),
-                ProjectedDiscriminator(*sizes, _d_norm(settings, has_penalty), **condition, **heads),
+                ProjectedDiscriminator(*sizes, d_norm, **condition, thumbnail=is_hybrid, head_factor=factor),
             )
         case "stylegan2":
             _refuse(settings, "g_norm", "d_norm", "g_spectral_norm", "d_spectral_norm")

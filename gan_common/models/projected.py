@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -207,7 +207,8 @@ class ProjectedDiscriminator(Discriminator):
     ) -> Tensor | tuple[Tensor, Tensor]:
         views = self.project(images) if isinstance(images, Tensor) else images
         features = [head(view) for head, view in zip(self.heads, views, strict=True)]
-        logits = [F.conv2d(maps, last.weight).squeeze(1) for last, maps in zip(self.to_logits, features, strict=True)]
+        lasts: list[Any] = list(self.to_logits)
+        logits = [F.conv2d(maps, last.weight).squeeze(1) for last, maps in zip(lasts, features, strict=True)]
         if (code := encode(self.condition, condition)) is not None:
             codes = code[:, :, None, None].split(self._widths, 1)
             logits = [logit + (part * maps).sum(1) for logit, part, maps in zip(logits, codes, features, strict=True)]
@@ -215,7 +216,7 @@ class ProjectedDiscriminator(Discriminator):
         stacked = torch.stack(torch.broadcast_tensors(*logits), 1)
         # Under the hinge loss, real and generated images pull equally on these biases. Summed half by half, that gives
         # exactly 0 when both come in one call. Adam would make a step out of a rounding error.
-        biases = torch.cat([last.bias for last in self.to_logits]).view(-1, 1, 1)
+        biases = torch.cat([last.bias for last in lasts]).view(-1, 1, 1)
         patch_logits = torch.cat([half + biases for half in stacked.chunk(2)]).flatten(1)
         if with_features:
             return patch_logits, torch.cat([maps.mean((2, 3)) for maps in features], 1)

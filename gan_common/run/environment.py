@@ -6,12 +6,11 @@ import os
 import platform
 import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from gan_common._internal.files import cache_folder
+from gan_common._internal.files import cache_folder, is_in_an_environment
 from gan_common._internal.machine import why_no_gpu
 from gan_common._internal.notebook import is_in_a_cell
 
@@ -19,8 +18,6 @@ _PACKAGES = (
     "gan-common", "torch", "torchvision", "accelerate", "datasets", "huggingface-hub", "torch-fidelity", "wandb",
     "numpy", "pillow",
 )  # fmt: skip
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def versions() -> dict[str, str]:
@@ -70,7 +67,7 @@ def code_files(script: Path) -> dict[Path, bytes]:
     files = {Path(script.name): script.read_bytes()}
     for name, module in list(sys.modules.items()):
         location = getattr(module, "__dict__", {}).get("__file__") or ""
-        if not location.endswith(".py") or name.partition(".")[0] == "gan_common" or _in_an_environment(location):
+        if not location.endswith(".py") or name.partition(".")[0] == "gan_common" or is_in_an_environment(location):
             continue
         file = Path(location).resolve()
         if file.is_file() and file.is_relative_to(folder):
@@ -101,8 +98,3 @@ def _file_with_main(settings: object) -> Path | None:
     module = sys.modules.get(type(settings).__module__)
     file = getattr(module, "__file__", None) if hasattr(module, "main") else None
     return Path(file) if file and Path(file).is_file() else None
-
-
-def _in_an_environment(file: str) -> bool:
-    """A script in a home folder may have a whole Python below it."""
-    return "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY + os.sep)

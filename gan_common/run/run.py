@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from accelerate import Accelerator
 from accelerate.utils import extract_model_from_parallel, set_seed
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from gan_common.run.batch_layout import (
     inference_rows,
     require_possible_networks,
 )
+from gan_common.run.cuda_graphs import CudaGraph, Graphed
 from gan_common.run.launch import set_up_process
 from gan_common.run.loop import Loop, hooks
 from gan_common.run.output import Output
@@ -171,6 +173,23 @@ class Run:
         start = self._begin(layout)
         if not start.was_finished:
             yield from self._loop.steps(start, layout)
+
+    def graphed(self, function: Callable[[Step], None]) -> Callable[[Step], None]:
+        """Wrap the function that takes a step's turns, so that one GPU can replay its kernels as a CUDA graph.
+
+        The run is the same. The function is called as it is wherever a replay might differ, and the run says why: if it
+        reads `step.number`, waits for the GPU, or changes a Python value. Elsewhere its Python runs only now and then,
+        so leave `print`, the clock and files out of it. Averages, logs and scores belong after it.
+
+        Args:
+            function: It takes the step, and draws its own batches.
+        """
+        settings, accelerator = self.settings, self.accelerator
+        is_wanted = settings.cuda_graphs and not (settings.compile or settings.exact or settings.profile)
+        is_possible = accelerator.num_processes == 1 and torch.get_default_dtype() == torch.float32
+        if not (is_wanted and is_possible and CudaGraph.can_serve(accelerator.device)):
+            return function
+        return Graphed(function, self._tracked, self)
 
     def log(self, values: Mapping[str, Any], *, shows_data: bool = True) -> None:
         """Add to this step's row in metrics.jsonl and W&B. Only the main process's values count.

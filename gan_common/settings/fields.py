@@ -78,6 +78,8 @@ class _Computing:
     """Micro-batches per process and update. More saves memory and gives the same run."""
     mixed_precision: Literal["no", "fp16", "bf16"] | None = option(None)
     """By default, the launcher's."""
+    cuda_graphs: bool = option(True)
+    """On one GPU, replay a step's kernels without its Python, wherever that gives the same run."""
     compile: bool = option(False)
     """Compile the networks with torch.compile, where that is safe. The first steps take a while."""
     deterministic: bool = option(False)

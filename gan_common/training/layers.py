@@ -19,6 +19,7 @@ from gan_common.training.context import PassContext, current_context
 from gan_common.training.networks import is_ours
 from gan_common.training.player import Player
 from gan_common.training.randomness import seed_of
+from gan_common.training.recording import anew_in_each_step
 from gan_common.training.spectral import hold_spectral_norms
 
 _NUMBERS_IN_A_DRAW = 2**18  # on a GPU, small groups share a draw, because each draw is a launch
@@ -117,13 +118,17 @@ def _keyed(draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, 
         return draw((len(input), *sample_shape), dtype=torch.float32, device=input.device)
     rows, groups = len(input) // len(context.groups), context.groups
     together = 1 if input.is_cpu else max(_NUMBERS_IN_A_DRAW // max(rows * math.prod(sample_shape), 1), 1)
-    call, generator = next(context.random_calls), torch.Generator(input.device)
-    shape, drawn = (together * rows, *sample_shape), []
-    for first in range(groups.start - groups.start % together, groups.stop, together):
-        generator.manual_seed(seed_of(*context.key, call, first))
-        numbers = draw(shape, generator=generator, dtype=torch.float32, device=input.device)
-        drawn.append(numbers[max(groups.start - first, 0) * rows : (groups.stop - first) * rows])
-    return torch.cat(drawn) if len(drawn) > 1 else drawn[0]
+    (seed, step, *place), call, device = context.key, next(context.random_calls), input.device
+
+    def numbers_of(step: int) -> Tensor:
+        shape, generator, drawn = (together * rows, *sample_shape), torch.Generator(device), []
+        for first in range(groups.start - groups.start % together, groups.stop, together):
+            generator.manual_seed(seed_of(seed, step, *place, call, first))
+            numbers = draw(shape, generator=generator, dtype=torch.float32, device=device)
+            drawn.append(numbers[max(groups.start - first, 0) * rows : (groups.stop - first) * rows])
+        return torch.cat(drawn) if len(drawn) > 1 else drawn[0]
+
+    return anew_in_each_step(numbers_of, step)
 
 
 class GroupedBatchNorm1d(GroupedBatchNorm, nn.BatchNorm1d): ...

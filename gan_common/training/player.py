@@ -91,8 +91,8 @@ class Player:
         self._statistics = RunningStatistics(network)
         self._kept: dict[_SharedCall, tuple[Any, Measured]] = {}
         self._kept_batch: tuple[int | str, ...] = ()
-        self._logged: dict[str, Tensor] = {}  # the latest of each value
-        self._unreported: set[str] = set()
+        self.latest: dict[str, Tensor] = {}  # of each value that is logged
+        self.unreported: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the network.
@@ -174,10 +174,10 @@ class Player:
         Args:
             key: "loss", "grad_norm", or a keyword of `backward`.
         """
-        if key not in self._logged:
-            known = ", ".join(self._logged) or "nothing, because it has not finished a turn"
+        if key not in self.latest:
+            known = ", ".join(self.latest) or "nothing, because it has not finished a turn"
             raise UserError(f"{self._name} has not logged {key!r}. It has logged {known}.")
-        return self._logged[key]
+        return self.latest[key]
 
     def shared(self, *inputs: Tensor, then: Then | None = None) -> Any:
         """A forward pass that another player's turn and then this player's own both need.
@@ -226,7 +226,7 @@ class Player:
         return {
             "network": self.network.state_dict(),
             **self.updater.state_dict(),
-            "logged": {key: value.item() for key, value in self._logged.items()},
+            "logged": {key: value.item() for key, value in self.latest.items()},
             "frozen": self.frozen_names(),
             "in_eval_mode": [name for name, layer in self.network.named_modules() if not layer.training],
             "changed_in_forward": self._changing(),
@@ -249,7 +249,7 @@ class Player:
         self.updater.load_state_dict(state)
         if state.get("one_group_at_a_time") and self._name:
             grouping.switch(state["one_group_at_a_time"])
-        self._logged = {key: torch.tensor(value, device=device) for key, value in state.get("logged", {}).items()}
+        self.latest = {key: torch.tensor(value, device=device) for key, value in state.get("logged", {}).items()}
         if "frozen" in state:  # format 1 has none of these
             frozen, in_eval_mode = set(state["frozen"]), set(state["in_eval_mode"])
             for name, parameter in self.network.named_parameters():
@@ -290,10 +290,10 @@ class Player:
 
     def report(self) -> dict[str, float]:
         """Internal: the latest of each value that was logged since the last report."""
-        keys, self._unreported = sorted(self._unreported), set()
+        keys, self.unreported = sorted(self.unreported), set()
         if not keys:
             return {}
-        values = torch.stack([self._logged[key] for key in keys]).tolist()
+        values = torch.stack([self.latest[key] for key in keys]).tolist()
         return dict(zip(keys, values, strict=True)) | self.updater.report()
 
     @contextmanager
@@ -398,8 +398,8 @@ class Player:
         self._statistics.update(totals["statistics"])
         logged = dict(sorted(totals["logged"].items())) | {"grad_norm": norm}
         logged = {prefix + key if key in ("loss", "grad_norm") else key: value for key, value in logged.items()}
-        self._logged |= logged
-        self._unreported |= logged.keys()
+        self.latest |= logged
+        self.unreported |= logged.keys()
 
 
 @contextmanager

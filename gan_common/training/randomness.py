@@ -12,6 +12,7 @@ from torch import Tensor
 from gan_common._internal.digests import digest
 from gan_common._internal.messages import UserError
 from gan_common._internal.private_names import tree_flatten
+from gan_common.training.recording import NotRecordable, recorders
 
 
 class Generators:
@@ -37,14 +38,14 @@ class Generators:
 
 
 def torch_state(device: torch.device) -> list[Tensor]:
-    on_the_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    on_the_device = [] if device.type == "cpu" or recorders else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.default_generator.get_state(), *on_the_device]
 
 
 def set_torch_state(device: torch.device, state: list[Tensor]) -> None:
     torch.default_generator.set_state(state[0])
-    if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state[1], device)
+    for on_the_device in state[1:]:
+        torch.get_device_module(device).set_rng_state(on_the_device, device)
 
 
 def seed_of(*key: int | str) -> int:
@@ -52,6 +53,8 @@ def seed_of(*key: int | str) -> int:
 
 
 def seed_torch(device: torch.device, seed: int) -> None:
+    if recorders:
+        raise NotRecordable("draws from a global generator, or has only one group in a micro-batch")
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         backend = torch.get_device_module(device)

@@ -88,8 +88,7 @@ class Step:
         self._last = last
         self._seed = seed
         self._device = device
-        self._draws: Counter[str] = Counter()
-        self._batches = 0
+        self.draws: Counter[str] = Counter()  # so far, of each stream, and under "" of whole batches
 
     def every(self, interval: int, *, and_last: bool = False) -> bool:
         """Whether periodic work is due in this step.
@@ -113,18 +112,18 @@ class Step:
         noises: list[tuple[Tensor, Noise]] = []
         with self.timed("data"):
             drawn = {name: self._draw(name, stream, noises) for name, stream in streams.items()}
-        self._batches += 1
+        self.draws[""] += 1
         count = len(self.layout.micro_batches)
         micro_batches = [MicroBatch(**{name: value[index] for name, value in drawn.items()}) for index in range(count)]
-        return DrawnBatch(self._grouping, (self._seed, self.number, self._batches), self.layout, micro_batches, noises)
+        return DrawnBatch(self._grouping, (self._seed, self.number, self.draws[""]), self.layout, micro_batches, noises)
 
     def _draw(self, name: str, stream: Stream | list[Stream], noises: list[tuple[Tensor, Noise]]) -> list[Any]:
         """A value for each micro-batch."""
         if isinstance(stream, list):
             drawn = [self._draw(f"{name}/{index}", part, noises) for index, part in enumerate(stream)]
             return [[part[index] for part in drawn] for index in range(len(self.layout.micro_batches))]
-        draw = Draw(self._seed, name, self.number, self._draws[name], self.layout, self._device)
-        self._draws[name] += 1
+        draw = Draw(self._seed, name, self.number, self.draws[name], self.layout, self._device)
+        self.draws[name] += 1
         # Ours never draw from a global generator, and looking at the generators takes time in every step.
         is_ours, drawing = getattr(stream, "__module__", "").startswith("gan_common."), self._grouping.drawing_streams
         generators = None if is_ours or name in drawing else Generators(self._device)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +35,7 @@ class Updater:
         self._max_norm = max_norm
         self._is_stepping = False
         optimizer.register_step_pre_hook(self._refuse_a_second_step)
-        self._latest_rate: float | Tensor = 0.0
+        self.latest_rate: float | Tensor = 0.0
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -56,11 +57,12 @@ class Updater:
             if can_skip_on_device(self.optimizer) and not skip.is_mps:
                 vars(self.optimizer)["found_inf"] = skip.float()  # fused optimizers read this on the device, not on MPS
                 self.optimizer.step()
+                del vars(self.optimizer)["found_inf"]
             elif not skip:
                 self.optimizer.step()
         self.scaler.update()
         self.skipped += skip
-        self.skipped_in_a_row = torch.addcmul(skip, skip, self.skipped_in_a_row)  # one more, or back to 0
+        torch.addcmul(skip, skip, self.skipped_in_a_row, out=self.skipped_in_a_row)  # one more, or back to 0
         return norm
 
     def require_working(self, name: str, step: int) -> None:
@@ -77,7 +79,7 @@ class Updater:
         )
 
     def report(self) -> dict[str, float]:
-        report = {"lr": float(self._latest_rate), "skipped": int(self.skipped)}
+        report = {"lr": float(self.latest_rate), "skipped": int(self.skipped)}
         return report | ({"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,7 +115,10 @@ class Updater:
         rates = [group["lr"] for group in groups]
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate if factor == 1 else rate * factor
-        self._latest_rate = copy.deepcopy(groups[0]["lr"])
+        self.latest_rate = copy.deepcopy(groups[0]["lr"])
+        if self.skipped.is_cuda and torch.get_default_dtype() == torch.float32:  # as a CUDA graph's rates are rounded
+            for group in filter(lambda group: isinstance(group["lr"], float), groups):
+                group["lr"] = float(np.float32(group["lr"]))
         self._is_stepping = True
         try:
             yield

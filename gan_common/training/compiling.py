@@ -1,5 +1,6 @@
 """torch.compile for a player's network, except where it would be wrong."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gan_common._internal.messages import say
-from gan_common._internal.private_names import compile_in_place, tree_leaves, undo_compile
-from gan_common.training.joint_pass import out_of_sight
+from gan_common._internal.private_names import compile_in_place, innermost_mode, tree_leaves, undo_compile
+from gan_common.training.joint_pass import JointPass
 from gan_common.training.layers import KeyedDropout, KeyedNoise
 
 # All players' networks may share one compiled function, with a variant for each shape, frozen and learning.
@@ -25,7 +26,7 @@ class Compiled:
             self._has_said = True
             return
         compile_in_place(
-            network, _MOST_VARIANTS, out_of_sight, dynamic=False, mode="reduce-overhead" if cuda_graphs else None
+            network, _MOST_VARIANTS, _out_of_sight, dynamic=False, mode="reduce-overhead" if cuda_graphs else None
         )
         say(f"{name} is compiled{', with CUDA graphs' if cuda_graphs else ''}. The first steps take a while.")
 
@@ -44,3 +45,16 @@ class Compiled:
 
 def _draws(layer: nn.Module) -> bool:
     return isinstance(layer, KeyedNoise) or (isinstance(layer, KeyedDropout) and layer.training and layer.p > 0)
+
+
+def _out_of_sight(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Compiled code runs outside the mode, which the compiler would trace too. It counts as one function."""
+    joint = innermost_mode()
+    if not isinstance(joint, JointPass):
+        return call(*args, **kwargs)
+    joint.note(call, args, kwargs)
+    joint.__exit__(None, None, None)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        joint.__enter__()

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import is_in_a_checkpoint, is_in_backward
 
 _stack: list["PassContext"] = []
 
@@ -41,20 +40,6 @@ class PassContext:
     def key_of(self, group: int) -> tuple[int | str, ...]:
         """What a group's global generators are seeded from."""
         return *self.key, self.turn, group
-
-    def can_key(self, input: Tensor) -> bool:
-        """Whether a draw for each row can be keyed by its sample's place. If not, draw from the global generator.
-
-        The rows of a torch.cat are not the micro-batch's samples, and activation checkpointing would draw anew.
-        """
-        if is_in_a_checkpoint():
-            return False
-        if is_in_backward():
-            raise UserError(
-                "Dropout or KeyedNoise ran again in a backward pass, and would draw other numbers than before.\n"
-                "Use torch.utils.checkpoint, or leave out layout_safe() and use torch.randn_like."
-            )
-        return len(input) in map(len, self.tensors)
 
     def positions_of(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         """A name for some of the micro-batch's tensors that is the same for every micro-batch."""

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gan_common._internal.messages import UserError
-from gan_common._internal.private_names import innermost_mode, is_in_a_checkpoint
+from gan_common._internal.private_names import is_in_a_checkpoint
 from gan_common.training.batch_norm import batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.randomness import seed_of, seed_torch, set_torch_state, torch_state
@@ -102,19 +102,6 @@ class JointPass(TorchFunctionMode):
         finally:
             set_torch_state(device, outside)
         return drawn
-
-
-def out_of_sight(call: Function, *args: Any, **kwargs: Any) -> Any:
-    """Compiled code runs outside the mode, which the compiler would trace too. It counts as one function."""
-    joint = innermost_mode()
-    if not isinstance(joint, JointPass):
-        return call(*args, **kwargs)
-    joint.note(call, args, kwargs)
-    joint.__exit__(None, None, None)
-    try:
-        return call(*args, **kwargs)
-    finally:
-        joint.__enter__()
 
 
 def _depends_on_the_group(function: Function, args: Any, kwargs: dict[str, Any]) -> bool:

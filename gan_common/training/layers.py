@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from gan_common._internal.messages import UserError, say, words
 from gan_common._internal.noise import GaussianNoise
-from gan_common._internal.private_names import BatchNorm, BatchNormOfAnyShape, Dropout, tree_map
+from gan_common._internal.private_names import (
+    BatchNorm,
+    BatchNormOfAnyShape,
+    Dropout,
+    is_in_a_checkpoint,
+    is_in_backward,
+    tree_map,
+)
 from gan_common.training.batch_norm import Moments, batch_norm_in_groups
 from gan_common.training.context import PassContext, current_context
 from gan_common.training.networks import is_ours
@@ -114,7 +121,7 @@ class KeyedNoise(nn.Module):
 
 def _keyed(draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, ...], context: PassContext) -> Tensor:
     """Random numbers for each row of `input`, seeded by its group and by the order of such calls in the pass."""
-    if not context.can_key(input):
+    if not _can_key(input, context):
         return draw((len(input), *sample_shape), dtype=torch.float32, device=input.device)
     rows, groups = len(input) // len(context.groups), context.groups
     together = 1 if input.is_cpu else max(_NUMBERS_IN_A_DRAW // max(rows * math.prod(sample_shape), 1), 1)
@@ -129,6 +136,21 @@ def _keyed(draw: Callable[..., Tensor], input: Tensor, sample_shape: tuple[int, 
         return torch.cat(drawn) if len(drawn) > 1 else drawn[0]
 
     return anew_in_each_step(numbers_of, step)
+
+
+def _can_key(input: Tensor, context: PassContext) -> bool:
+    """Whether a draw for each row can be keyed by its sample's place. If not, draw from the global generator.
+
+    The rows of a torch.cat are not the micro-batch's samples, and activation checkpointing would draw anew.
+    """
+    if is_in_a_checkpoint():
+        return False
+    if is_in_backward():
+        raise UserError(
+            "Dropout or KeyedNoise ran again in a backward pass, and would draw other numbers than before.\n"
+            "Use torch.utils.checkpoint, or leave out layout_safe() and use torch.randn_like."
+        )
+    return len(input) in map(len, context.tensors)
 
 
 class GroupedBatchNorm1d(GroupedBatchNorm, nn.BatchNorm1d): ...

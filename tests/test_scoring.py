@@ -1,5 +1,6 @@
 """evaluate.py and compare.py."""
 
+import copy
 import json
 import math
 import shutil
@@ -18,6 +19,7 @@ import train_dcgan
 from gan_common import UserError
 from gan_common.data import load_images
 from gan_common.evaluation import extractors, feature_distance
+from gan_common.models.backbones import PretrainedFeatures
 from gan_common.trained import ScoreSettings, compare_runs, score
 from support import (
     QUIET,
@@ -195,3 +197,12 @@ def test_the_distance_of_few_samples_is_torch_fidelitys(counts):
     assert feature_distance(*sets) == pytest.approx(expected, rel=1e-6)
     sets[0][0, 0] = math.inf
     assert math.isnan(feature_distance(*sets))
+
+
+def test_a_backbones_linear_layers_compute_what_torchs_do():
+    torch.manual_seed(0)
+    plain, tokens = torch.nn.Linear(5, 7), torch.randn(17, 3, 5)
+    quick = PretrainedFeatures(copy.deepcopy(plain), 7).network
+    assert type(quick) is not torch.nn.Linear
+    for input in (tokens, tokens[:, 0]):
+        torch.testing.assert_close(quick(input), plain(input))

@@ -85,8 +85,9 @@ def all_scores(generated: Tensor, real: Tensor, extractor: Extractor, device: to
     from torch_fidelity.metric_kid import kid_features_to_metric
 
     subset = min(_KID_SUBSET, len(generated), len(real))
+    subsets = {"kid_subsets": 1} if len(generated) == len(real) == subset else {}  # or all would be the same
     with waiting("Taking the kernel distance"), scoring_threads(), without_tf32():
-        kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False)
+        kid = kid_features_to_metric(generated, real, kid_subset_size=subset, verbose=False, **subsets)
         isc = {} if extractor.head is None else isc_features_to_metric(generated @ extractor.head.T)
     kernel, classes = ("kid", "inception_score")
     if extractor.name != "inception":

@@ -46,6 +46,16 @@ def cached_weights(repository: str) -> str | None:
     return file if isinstance(file, str) else None
 
 
+class _LinearOnTokens(nn.Linear):
+    """A CPU computes it as a 1 x 1 convolution. On AMD's, torch's library for those is twice as fast as its BLAS."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu or input.ndim != 3:
+            return super().forward(input)
+        maps = torch.conv2d(input[:, :, None].permute(0, 3, 1, 2), self.weight[:, :, None, None], self.bias)
+        return maps.permute(0, 2, 3, 1).squeeze(2)
+
+
 class PretrainedFeatures(nn.Module):
     """Grey or colour images in [-1, 1] to `size` features. Always in eval mode, so BatchNorm keeps its statistics."""
 
@@ -65,6 +75,9 @@ class PretrainedFeatures(nn.Module):
         super().__init__()
         self.size, self._attribute = size, name
         self.add_module(name, network)
+        for layer in network.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = _LinearOnTokens
         for key, values in {"mean": mean, "std": std}.items():
             self.register_buffer(key, torch.tensor(values).view(3, 1, 1), persistent=False)
         self.train()

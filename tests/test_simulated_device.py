@@ -25,11 +25,11 @@ LIKE_THE_CPU = ["accumulating", "penalties"]
 _SMALL = "--data {pictures} --width 2 --architecture dcgan"
 _SMALL_DOMAINS = "--source {pictures} --target {pictures} --width 2 --backbone small"
 BUDGETS = {
-    "default-dcgan": (("train_dcgan", _SMALL), 170),
-    "default-cgan": (("train_cgan", _SMALL), 245),
-    "default-photos": (("train_dcgan", "--preset photos --data {pictures} --width 5"), 900),
+    "default-dcgan": (("train_dcgan", _SMALL), 150),
+    "default-cgan": (("train_cgan", _SMALL), 215),
+    "default-photos": (("train_dcgan", "--preset photos --data {pictures} --width 5"), 820),
     "default-adaptation": (("train_domain_adaptation", _SMALL_DOMAINS), 360),
-    "sngan": (("train_cgan", f"{_SMALL} --architecture sngan --loss hinge --d-updates 5 --batch-size 16"), 2500),
+    "sngan": (("train_cgan", f"{_SMALL} --architecture sngan --loss hinge --d-updates 5 --batch-size 16"), 1700),
 }
 DEFAULTS = {  # at their own widths, which decide what share of the bytes is the images'
     "dcgan": ("train_dcgan", "--preset dcgan --data {pictures}"),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gan_common.gan import adam
 
@@ -37,6 +38,27 @@ def test_hidden_layers_step_on_orthogonalised_gradients_at_their_own_rate(memory
         optimizer.step()
         reference.step()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-8, atol=1e-10)
+
+
+class ProductsAsOnAGPU(TorchFunctionMode):
+    """Where TF32 is allowed, the factors keep 10 bits."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("matmul", "baddbmm") and torch.get_float32_matmul_precision() != "highest":
+            args = *args[:-2], *((factor.view(torch.int32) & -(2**13)).view(torch.float32) for factor in args[-2:])
+        return function(*args, **kwargs or {})
+
+
+def test_tf32_does_not_reach_the_orthogonalisation(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.manual_seed(0)
+    layer = nn.Linear(500, 16, bias=False)
+    layer.weight.grad = (torch.randn(16, 16) * 0.5 ** torch.arange(16)) @ torch.randn(16, 500)
+    expected = newton_schulz(layer.weight.grad.double())
+    torch.set_float32_matmul_precision("high")
+    with ProductsAsOnAGPU():
+        adam(layer, 0.1, (0.0, 0.9), muon_lr=0.1).step()
+    assert (layer.weight.grad - expected).norm() < 2e-3 * expected.norm()
 
 
 def test_frozen_layers_and_gradients_of_zero_move_nothing():

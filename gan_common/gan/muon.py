@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gan_common._internal.precision import without_tf32
+
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315  # Jordan's polynomial, which takes singular values to about 1
 _ITERATIONS = 5
 _FEWEST_ROWS = 5  # a layer with fewer, such as one that gives colours, has no directions to even out
@@ -48,6 +50,7 @@ def _as_matrix(weight: Tensor, output_axis: int) -> Tensor:
     return weight.detach().movedim(output_axis, 0).flatten(1)
 
 
+@without_tf32()  # in a square, its 10 bits would drown all but the largest directions
 def _orthogonalised(matrices: list[Tensor]) -> list[Tensor]:
     """Newton-Schulz steps, taken on each matrix's small square X X' so that they cost little, and on all at once."""
     if not matrices:

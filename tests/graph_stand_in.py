@@ -16,7 +16,7 @@ class GraphStandIn(TorchDispatchMode):
     def can_serve(device):
         return True
 
-    def __init__(self, earlier):
+    def __init__(self, stream, earlier):
         super().__init__()
         self._calls, self._overwritten, self._is_paused = [], [], False
 

@@ -35,14 +35,14 @@ class CudaGraph:
     def can_serve(device: torch.device) -> bool:
         return device.type == "cuda"
 
-    def __init__(self, earlier: "CudaGraph | None") -> None:
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    def __init__(self, stream: torch.cuda.Stream, earlier: "CudaGraph | None") -> None:
+        self._graph, self._stream, self._usual_stream = torch.cuda.CUDAGraph(), stream, torch.cuda.current_stream()
         self.pool: Any = earlier.pool if earlier else torch.cuda.graph_pool_handle()  # no two run at once
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Nothing in the block is computed."""
-        with warnings.catch_warnings(), torch.cuda.graph(self._graph, self.pool, capture_error_mode="relaxed"):
+        with warnings.catch_warnings(), torch.cuda.graph(self._graph, self.pool, self._stream, "relaxed"):
             warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
             usual = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("error")  # torch's error leaves the device usable, and CUDA's may not
@@ -55,7 +55,7 @@ class CudaGraph:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._usual_stream):
             yield
 
     def replay(self) -> None:
@@ -68,6 +68,8 @@ class Graphed:
     def __init__(self, function: Callable[[Step], None], tracked: Tracked, run: object) -> None:
         self._unwatchable = type(run), EMA, np.ndarray, Iterator  # they count steps, or change out of Python's sight
         self._function, self._tracked, self._device = function, tracked, tracked.accelerator.device
+        # Its own, because graphs of one CUDA stream share cuBLAS's workspace, which is freed with the first of them.
+        self._cuda_stream = torch.get_device_module(self._device).Stream()
         self._branches: list[_Branch] = []
         self._streams: list[Any] = []  # they are called in every step, so their state may change
         self._doublings = self._tries = 0
@@ -108,7 +110,7 @@ class Graphed:
             if branch.graph is None:
                 self._require_watchable()
                 earlier = next((other.graph for other in self._branches if other.graph), None)
-                branch.record(self._function, step, self._tracked, CudaGraph(earlier))
+                branch.record(self._function, step, self._tracked, CudaGraph(self._cuda_stream, earlier))
                 step.draws = draws.copy()
             branch.fill_inputs(step)
         except Exception as error:  # the function's own errors come again when it is called

@@ -24,7 +24,6 @@ from gan_common.gan import (
     LazyPenaltySettings,
     PathLengthPenalty,
     Regulariser,
-    adam,
     advise_on_data,
     check_settings,
     slope_penalty,
@@ -33,7 +32,18 @@ from gan_common.losses import AdversarialLoss, LossName, feature_matching
 from gan_common.models import build_networks
 from gan_common.presets import CGAN_PRESETS, fit_fine_tuning, fit_stylegan2, preset_for_images
 from gan_common.run import Count, Limits, Preset, Run, accelerator_options, added, fine_tune, parse_settings
-from gan_common.training import EMA, MicroBatch, Player, Step, in_one_call, layout_safe, lr_schedule, normal, uniform
+from gan_common.training import (
+    EMA,
+    MicroBatch,
+    Player,
+    Step,
+    adam,
+    in_one_call,
+    layout_safe,
+    lr_schedule,
+    normal,
+    uniform,
+)
 
 PRESETS = CGAN_PRESETS
 

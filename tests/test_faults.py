@@ -11,13 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+import copied_dcgan
 import train_cgan
 import train_dcgan
 import train_domain_adaptation
 from support import (
     BIN,
     COPY,
-    DCGAN,
     QUIET,
     ROOT,
     TINY,
@@ -83,7 +83,7 @@ def test_sigkill_during_a_save_loses_no_checkpoint(flags):
     partial, *whole = sorted(each.name for each in Path("killed/checkpoints").iterdir())
     assert partial.endswith(".partial") and whole == [f"step-0000000{step}.safetensors" for step in (2, 3, 4)]
     for run in ("killed", "whole"):
-        train(train_dcgan, f"{flags} --output-dir {run}")
+        train(copied_dcgan, f"{flags} --output-dir {run}")
     assert_same_run("killed", "whole")
     assert not list(Path("killed").rglob("*.partial"))
 
@@ -95,7 +95,7 @@ def test_a_full_disk_is_said_and_earlier_checkpoints_are_intact(flags):
     assert "Can't write full/checkpoints/step-00000004" in output and "Free some space" in output
     assert "Traceback" not in output and os.listdir("full/checkpoints") == ["step-00000002.safetensors"]  # noqa: PTH208
     for run in ("full", "whole"):
-        train(train_dcgan, f"{flags} --output-dir {run}")
+        train(copied_dcgan, f"{flags} --output-dir {run}")
     assert_same_run("full", "whole")
 
 
@@ -160,7 +160,7 @@ def test_when_one_of_three_ranks_dies_the_job_restarts_and_ends_bit_for_bit(flag
     )
     output = launch(script, f"{flags} --output-dir restarted", processes=3, launcher="--max_restarts 1")
     assert "Continuing restarted after step 2" in output
-    launch(DCGAN, f"{flags} --output-dir whole", processes=3)
+    launch(COPY, f"{flags} --output-dir whole", processes=3)
     assert_same_run("restarted", "whole")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from gan_common.gan import adam
+from gan_common.training import adam
 
 
 def newton_schulz(matrix):

@@ -1,6 +1,5 @@
 """What the two GAN scripts have in common: their less usual settings, penalties and augmentation."""
 
-from gan_common.gan.muon import adam
 from gan_common.gan.penalties import PathLengthPenalty, slope_penalty
 from gan_common.gan.regulariser import Regulariser
 from gan_common.gan.settings import GANSettings, LazyPenaltySettings, advise_on_data, check_settings
@@ -10,7 +9,6 @@ __all__ = [
     "LazyPenaltySettings",
     "PathLengthPenalty",
     "Regulariser",
-    "adam",
     "advise_on_data",
     "check_settings",
     "slope_penalty",

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gan_common.training.ema import EMA
     from gan_common.training.history_pool import HistoryPool
     from gan_common.training.layers import KeyedNoise, in_one_call, layout_safe
+    from gan_common.training.muon import adam
     from gan_common.training.player import Player
     from gan_common.training.players import Players
     from gan_common.training.randomness import repeatable
@@ -31,6 +32,7 @@ __all__ = [
     "ScheduleName",
     "Step",
     "Stream",
+    "adam",
     "generate",
     "in_one_call",
     "keyed_rng",

@@ -76,7 +76,7 @@ def exact(data: Path, rounds: int) -> None:
 
 def launch(data: Path, rounds: int) -> None:
     flags = ["--image-size=64", "--width=64", "--batch-size=64"]
-    ours = [str(ROOT / "scripts" / "train_dcgan.py"), f"--data={data}", "--eval-every=0"]
+    ours = [str(ROOT / "scripts" / "train_dcgan.py"), f"--data={data}", "--architecture=dcgan", "--eval-every=0"]
     commands = {
         "textbook": [str(ROOT / "benchmarks" / "textbook.py"), str(data)],
         "ours": [*ours, "--wandb=disabled"],

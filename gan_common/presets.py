@@ -10,7 +10,7 @@ from gan_common import UserError, say
 from gan_common.data import ImageFacts
 from gan_common.models.stylegan2_files import NVIDIAS_CLAMP, from_other_code, reaches_the_clamp, sizes_of
 from gan_common.run import FineTuneSettings, Preset
-from gan_common.run.init_from import SHAPING
+from gan_common.run.init_from import saved_shapes
 from gan_common.settings.command_line import flags_for
 from gan_common.storage.saved_weights import read_weights
 
@@ -231,8 +231,7 @@ def _saved_networks(settings: FineTuneSettings) -> tuple[dict[str, Any], str]:
     """The settings that build the networks of `--init-from`, as far as they are known, and the preset of their run."""
     saved = read_weights(settings.init_files)
     if "architecture" in saved.settings:
-        sizes = {name: saved.settings[name] for name in SHAPING if name in saved.settings and hasattr(settings, name)}
-        return sizes, (saved.preset or {}).get("name", "")
+        return saved_shapes(saved, settings), (saved.preset or {}).get("name", "")
     return _dcgan_sizes(saved.tensors), ""
 
 

@@ -144,6 +144,15 @@ def test_a_released_generator_samples_scores_and_starts_a_new_run(name, capsys):
     assert "G: loaded" in said and "D: loaded" in said and "fresh" not in said
 
 
+@pytest.mark.parametrize("name", ["photos", "cgan"])
+def test_fine_tuning_a_run_that_is_older_than_a_size_builds_the_size_that_it_had(name, capsys):
+    script, flags = FORMAT_2_WITH_PRESETS[name]
+    stored = FOLDER / "format_2_with_presets" / "runs" / name
+    train(import_module(script), f"{flags} --steps 1 --eval-every 0 --init-from {stored}")
+    said = capsys.readouterr().out
+    assert "D: loaded" in said and "fresh" not in said
+
+
 def test_a_released_classifier_predicts(capsys):
     predict.main(Path(released_run("train_domain_adaptation")), "uci-digits-test", output=Path("labels.csv"))
     assert len(Path("labels.csv").read_text().splitlines()) == 501

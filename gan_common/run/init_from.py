@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,24 @@ from gan_common.models.parts import ClassCode, EmbeddingCode, Modulation
 from gan_common.run.environment import running_script
 from gan_common.run.run import Run
 from gan_common.settings.command_line import flags_for
-from gan_common.settings.fields import split_settings
+from gan_common.settings.fields import split_settings, with_role
 from gan_common.storage.checkpoints import packed_digest
 from gan_common.storage.saved_weights import SavedWeights, read_weights
 from gan_common.training.spectral import plain_key, refit_spectral_norms, spectral_norms
 
 # The settings that decide the networks' shapes. A flag for a kind of network also turns off `--preset auto`.
 _KINDS = ("architecture", "generator", "backbone")
-SHAPING = (
+_SHAPING = (
     *_KINDS, "discriminator", "frozen_backbone", "image_size", "width", "max_width", "blocks", "halvings", "g_norm",
     "d_norm", "latent", "latent_dim", "latent_channels", "codes", "style_dim", "mapping_layers",
     "head_factor",
 )  # fmt: skip
+
+
+def saved_shapes(saved: SavedWeights, settings: Any) -> dict[str, Any]:
+    """The settings that built the saved networks. A run that is older than a setting was built as by its default."""
+    then = (with_role(settings, "added") if saved.script else {}) | saved.settings
+    return {name: then[name] for name in _SHAPING if name in then and hasattr(settings, name)}
 
 
 def load_into(networks: Mapping[str, nn.Module], files: list[str], run: Run) -> None:
@@ -97,10 +104,9 @@ def _misfit(network: nn.Module, saved: SavedWeights, prefix: str) -> str | None:
 
 
 def _how_to_fit(saved: SavedWeights, run: Run) -> str:
-    then, (now, _) = saved.settings, split_settings(run.settings)
-    shapes = {name: then[name] for name in SHAPING if name in then and name in now}
+    shapes, (now, _) = saved_shapes(saved, run.settings), split_settings(run.settings)
     if changed := {name: value for name, value in shapes.items() if value != now[name]}:
-        listed = "; ".join(f"{name} was {then[name]} and is {now[name]}" for name in changed)
+        listed = "; ".join(f"{name} was {shapes[name]} and is {now[name]}" for name in changed)
         needed = changed
         if changed.keys() & _KINDS:  # another kind of network has another preset, or none
             defaults = {setting.name: setting.default for setting in fields(run.settings)}

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, spectral_norm
 from torch.overrides import TorchFunctionMode
 
+from gan_common import UserError
 from gan_common.training import adam
 
 
@@ -40,6 +42,47 @@ def test_hidden_layers_step_on_orthogonalised_gradients_at_their_own_rate(memory
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=1e-8, atol=1e-10)
 
 
+def test_layers_of_every_kind_and_size_get_it(float64):
+    torch.manual_seed(0)
+    layers = [nn.Conv1d(6, 7, 3), nn.Conv3d(6, 7, 2), nn.ConvTranspose1d(6, 7, 3), nn.Linear(140, 130)]
+    layers += [norm(nn.Linear(6, 7)) for norm in (spectral_norm, parametrizations.spectral_norm)]
+    network = nn.Sequential(*layers, parametrizations.weight_norm(nn.Conv2d(6, 7, 2)))
+    for weight in network.parameters():
+        weight.grad = torch.randn_like(weight)
+    optimizer = adam(network, 0.1, (0.0, 0.9), muon_lr=0.1)
+    hidden = optimizer.param_groups[1]["params"]
+    gradients = [weight.grad.movedim(int(weight is layers[2].weight), 0) for weight in hidden]
+    expected = [newton_schulz(gradient.flatten(1)).reshape(gradient.shape) for gradient in gradients]
+    optimizer.step()
+    assert len(hidden) == len(network)
+    torch.testing.assert_close(gradients, expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bf16_does_not_reach_the_orthogonalisation(dtype):
+    layer = nn.Linear(500, 16, bias=False, dtype=dtype)
+    layer.weight.grad = lopsided_gradient().to(dtype)
+    expected = newton_schulz(layer.weight.grad.double())
+    with torch.autocast("cpu", torch.bfloat16):
+        adam(layer, 0.1, (0.0, 0.9), muon_lr=0.1).step()
+    assert (layer.weight.grad - expected).norm() < 2**-8 * expected.norm()
+
+
+def test_what_it_cannot_serve_is_refused():
+    with pytest.raises(UserError, match="Embedding has none of torch's linear"):
+        adam(nn.Embedding(8, 8), 0.1, (0.0, 0.9), muon_lr=0.1)
+    for rate in (-1, float("nan"), float("inf")):
+        with pytest.raises(UserError, match="positive number"):
+            adam(nn.Linear(8, 8), 0.1, (0.0, 0.9), muon_lr=rate)
+    with pytest.raises(UserError, match="closure"):
+        adam(nn.Linear(8, 8), 0.1, (0.0, 0.9), muon_lr=0.1).step(lambda: 0)
+
+
+def lopsided_gradient():
+    torch.manual_seed(0)
+    return (torch.randn(16, 16) * 0.5 ** torch.arange(16)) @ torch.randn(16, 500)
+
+
 class ProductsAsOnAGPU(TorchFunctionMode):
     """Where TF32 is allowed, the factors keep 10 bits."""
 
@@ -51,9 +94,8 @@ class ProductsAsOnAGPU(TorchFunctionMode):
 
 def test_tf32_does_not_reach_the_orthogonalisation(request):
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    torch.manual_seed(0)
     layer = nn.Linear(500, 16, bias=False)
-    layer.weight.grad = (torch.randn(16, 16) * 0.5 ** torch.arange(16)) @ torch.randn(16, 500)
+    layer.weight.grad = lopsided_gradient()
     expected = newton_schulz(layer.weight.grad.double())
     torch.set_float32_matmul_precision("high")
     with ProductsAsOnAGPU():

@@ -101,6 +101,8 @@ class Updater:
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": by_index})
         if changes := state.get("param_groups"):
+            if len(changes) != len(self.optimizer.param_groups):
+                raise ValueError(f"its optimizer had {len(changes)} parameter group(s), and now has another number")
             for group, changed in zip(self.optimizer.param_groups, changes, strict=True):
                 group.update(changed)
         if state["loss_scale"]:  # empty unless the checkpoint was made in fp16

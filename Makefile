@@ -51,7 +51,7 @@ benchmark: .venv/.installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # Installs nothing, so that it uses the torch that PYTHON has for the GPU.
-gpu: export PYTHONPATH := $(CURDIR)
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	$(PYTHON) benchmarks/gpu.py $(ARGS)
 

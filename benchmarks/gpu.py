@@ -1,6 +1,6 @@
 """`make gpu`: a table of each script's defaults beside the textbook loop, and then the GPU's tests.
 
-    python benchmarks/gpu.py [--minutes 9] [--steps 127] [PART ...]
+    python benchmarks/gpu.py [--minutes 40] [--steps 127] [PART ...]
 
 Each part is a process of its own with a time limit, and prints its rows as it gets them. One that fails says why, and
 the others go on. Without a CUDA device it all runs on the CPU, as a rehearsal.
@@ -83,7 +83,8 @@ def measure_recipe(recipe: str, precision: str, steps: int, on_the_cpu: Callable
     first = train(recipe, f"{flag} --steps 1")  # here cuDNN tries its kernels, in memory that training does not need
     forget_peak_memory()
     speed = train(recipe, f"{flag} --steps {steps} --log-every {(steps + 1) * 3 // 4}")["perf/images_per_s"]
-    return [f"{speed:,.0f}", peak_memory(), f"{gap(first, on_the_cpu()):.0e}"]
+    is_comparable = not first.get("train/d_skipped")  # or else the next player has met another D than on the CPU
+    return [f"{speed:,.0f}", peak_memory(), f"{gap(first, on_the_cpu()):.0e}" if is_comparable else "D skipped"]
 
 
 def measure_textbook(steps: int, resident: bool) -> list[str]:
@@ -188,7 +189,7 @@ if __name__ == "__main__":
     every_part = [*RECIPES, *CHECKS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(every_part))
-    parser.add_argument("--minutes", type=float, default=9, help="the limit for all of it")
+    parser.add_argument("--minutes", type=float, default=40, help="the limit for all of it")
     parser.add_argument("--steps", type=int, default=127 if torch.cuda.is_available() else 3)
     parser.add_argument("--rows", help=argparse.SUPPRESS)  # these two are how it starts its own processes
     parser.add_argument("--first-step", help=argparse.SUPPRESS)

@@ -237,22 +237,22 @@ def test_datasets_that_cannot_be_served(dataset, message):
         step_of(Layout(4)).batch(real=dataset_stream(dataset, workers=0))
 
 
-@pytest.mark.parametrize(("loading", "warnings"), [(0.1, 0), (0.4, 1)])
-def test_waiting_for_data_is_measured_and_warned_of_once(loading, warnings, monkeypatch, capsys):
+@pytest.mark.parametrize(("seconds", "loading", "warnings"), [(1, 0.1, 0), (1, 0.4, 1), (0.004, 0.3, 0)])
+def test_waiting_for_data_is_measured_and_warned_of_once(seconds, loading, warnings, monkeypatch, capsys):
     t, clock = toy(steps=120, log_every=60), [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     def slow_stream(draw):
-        clock[0] += loading * (draw.step not in loaded)  # a check asks again
+        clock[0] += seconds * loading * (draw.step not in loaded)  # a check asks again
         loaded.add(draw.step)
         return torch.zeros(8)
 
     loaded = set()
     for step in t.run.steps():
         step.batch(real=slow_stream)
-        clock[0] += 1 - loading
+        clock[0] += seconds * (1 - loading)
         with t.run.aside():
             clock[0] += 100
     row = metrics("run")[-1]
-    assert (row["step"], row["perf/data_wait"], row["perf/images_per_s"]) == pytest.approx((120, loading, 8))
+    assert (row["step"], row["perf/data_wait"], row["perf/images_per_s"]) == pytest.approx((120, loading, 8 / seconds))
     assert capsys.readouterr().err.count("more workers") == warnings

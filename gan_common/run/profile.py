@@ -126,6 +126,7 @@ class Profile:
         if self._accelerator.device.type == "cuda" and gpu_share < _GPU_BOUND:
             return (
                 f"Launching kernels is the limit, not data or compute: the GPU works for {gpu_share:.0%} of a step, "
-                "so low precision will gain little. That is what --compile and larger batches help with."
+                "so low precision will gain little. CUDA graphs help, which run.graphed uses on one GPU except under "
+                "--profile. So do larger batches and --compile."
             )
         return "Compute is the limit, not data. Low precision helps if the device has instructions for it."

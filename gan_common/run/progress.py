@@ -15,6 +15,7 @@ from gan_common._internal.messages import say, warn
 _SECONDS_BETWEEN_LINES = 10
 WORRYING_DATA_WAIT = 0.2
 _STEPS_TO_JUDGE_DATA_WAIT = 50
+_SECONDS_TO_DRAW = 3e-3  # a step's batches take a host up to this long even from the device, which works meanwhile
 
 
 class Progress:
@@ -78,8 +79,9 @@ class Progress:
 
     def _judge_data_wait(self) -> None:
         before, self._last_judged = self._last_judged, self._reading()
-        share = (self._last_judged[2] - before[2]) / (self._last_judged[1] - before[1])
-        if share > WORRYING_DATA_WAIT:
+        steps, seconds, waited = (now - then for now, then in zip(self._last_judged, before, strict=True))
+        share = waited / seconds
+        if share > WORRYING_DATA_WAIT and waited / steps > _SECONDS_TO_DRAW:
             self._has_warned = True
             warn(
                 f"{share:.0%} of each step is spent waiting for data. Set GAN_COMMON_CACHE to a fast local disk. "

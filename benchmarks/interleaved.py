@@ -1,6 +1,7 @@
 """Training scripts as real processes that take turns, so that a machine's changing speed hits them alike.
 
-A contestant runs unchanged, under a hook on its optimizers that holds it between rounds.
+A contestant runs unchanged, under a hook on its optimizers that holds it between rounds. A CUDA graph would skip
+that hook, so they are off here, and gpu.py times them.
 """
 
 import json
@@ -143,7 +144,7 @@ def _play(is_baseline: bool, settings: dict[str, Any], steps: int, folder: str) 
     else:  # without the command line's parser, which a bare GPU machine may lack
         script = runpy.run_path(str(ROOT / "scripts" / "train_dcgan.py"))
         quiet = {"eval_every": 0, "sample_every": 0, "checkpoint_every": 0, "wandb": "disabled", "output_dir": folder}
-        script["main"](script["Settings"](**quiet, **settings, steps=10**9))
+        script["main"](script["Settings"](**quiet, **settings, steps=10**9, cuda_graphs=False))
 
 
 class _Saved:

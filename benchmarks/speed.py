@@ -21,8 +21,6 @@ import torch
 from interleaved import ROOT, Contestant, Result, race, stop
 from jpegs import write_jpegs
 
-from gan_common._internal.private_names import cpu_has_bf16
-
 LARGE = {"image_size": 64, "width": 64, "batch_size": 64}
 
 
@@ -45,7 +43,7 @@ def step(data: Path, rounds: int) -> None:
 def options(data: Path, rounds: int) -> None:
     recipe = {"data": str(data), **LARGE}
     contestants = {"ours": Contestant(recipe), "compiled": Contestant(recipe | {"compile": True})}
-    if cpu_has_bf16():
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # noqa: SLF001
         contestants["bf16"] = Contestant(recipe | {"mixed_precision": "bf16"})
     show("The same, compiled or in low precision", race(contestants, rounds, steps=3))
 

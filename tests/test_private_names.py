@@ -155,10 +155,6 @@ def test_worker_processes_and_stop_workers():
     assert not set(multiprocessing.active_children()) - others
 
 
-def test_cpu_has_bf16():
-    assert isinstance(private.cpu_has_bf16(), bool)
-
-
 def test_a_second_accelerator_may_have_another_precision():
     Accelerator(cpu=True, mixed_precision="no")
     private.forget_earlier_accelerator()

@@ -157,10 +157,6 @@ def worker_processes(batches: Any) -> list[Any]:
     return list(batches._workers)
 
 
-def cpu_has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def turn_mixed_precision_off(accelerator: Accelerator) -> None:
     accelerator.state._mixed_precision, accelerator.native_amp = "no", False
 

@@ -47,9 +47,9 @@ def test_the_script_learns_the_table_before_and_after_its_port():
 
 
 def test_the_pages_flags_set_the_layout_and_the_precision():
-    script = ported(
-        "\ndef distance", "print(batch.layout.micro_batches, players.accelerator.mixed_precision)\ndef distance"
-    )
+    # One string, since two processes may interleave the parts of a print.
+    show = "print(f'{batch.layout.micro_batches} {players.accelerator.mixed_precision}')"
+    script = ported("\ndef distance", f"{show}\ndef distance")
     flags = "table.csv --epochs 2 --batch-size 160"
     alone, shared = launch(script, flags), launch(script, f"{flags} --accumulate 2", 2, ACCELERATE_USE_CPU="true")
     assert "[range(0, 3), range(3, 5)] no" in shared and distances(alone)[0] == distances(shared)[0]

@@ -48,15 +48,8 @@ def adam(network: nn.Module, lr: float, betas: tuple[float, float], *, muon_lr: 
         if any(args[1:]) or kwargs.get("closure"):
             raise UserError("Muon needs the gradients before step() is called, so it can't take a closure.")
         gradients = [weight.grad.movedim(axis, 0) for weight, axis in output_axes.items() if weight.grad is not None]
-        by_side: dict[int, list[Tensor]] = {}
-        for gradient in gradients:
-            by_side.setdefault(max(_shorter_side(gradient), _SMALL_SIDE), []).append(gradient)
-        for alike in by_side.values():
-            # In a square, the few bits of TF32 or bf16 would drown all but the largest directions.
-            with without_tf32(), torch.autocast(alike[0].device.type, enabled=False):
-                flat = [part.flatten(1).to(torch.promote_types(part.dtype, torch.float32)) for part in alike]
-                for gradient, matrix in zip(alike, _orthogonalised(flat), strict=True):
-                    gradient.copy_(matrix.unflatten(1, gradient.shape[1:]))
+        for alike in _by_size(gradients):
+            _orthogonalise(alike)
 
     optimizer.register_step_pre_hook(before_a_step)
     return optimizer
@@ -76,8 +69,24 @@ def _shorter_side(weight: Tensor, output_axis: int = 0) -> int:
     return min(weight.shape[output_axis], weight.numel() // weight.shape[output_axis])
 
 
-def _orthogonalised(matrices: list[Tensor]) -> list[Tensor]:
-    """Newton-Schulz steps, taken on each matrix's small square X X' so that they cost little, and on all at once."""
+def _by_size(gradients: list[Tensor]) -> list[list[Tensor]]:
+    by_side: dict[int, list[Tensor]] = {}
+    for gradient in gradients:
+        by_side.setdefault(max(_shorter_side(gradient), _SMALL_SIDE), []).append(gradient)
+    return list(by_side.values())
+
+
+def _orthogonalise(gradients: list[Tensor]) -> None:
+    """In place, and in full precision: in a square, TF32 or bf16 would drown all but the largest directions."""
+    matrices = [gradient.flatten(1).to(torch.promote_types(gradient.dtype, torch.float32)) for gradient in gradients]
+    with without_tf32(), torch.autocast(gradients[0].device.type, enabled=False):
+        results = _newton_schulz(matrices)
+    for gradient, result in zip(gradients, results, strict=True):
+        gradient.copy_(result.unflatten(1, gradient.shape[1:]))
+
+
+def _newton_schulz(matrices: list[Tensor]) -> list[Tensor]:
+    """The steps are taken on each matrix's small square X X' so that they cost little, and on all at once."""
     wide = [matrix if len(matrix) <= matrix.shape[1] else matrix.T for matrix in matrices]
     side = max(map(len, wide))
     squares = torch.stack([F.pad(matrix @ matrix.T, [0, side - len(matrix)] * 2) for matrix in wide])
